@@ -25,6 +25,7 @@ class Case(Record):
     shape: str
     knobs: Knobs = {}
     variation: str = ""
+    timed: bool = False
     disassemble: bool = False
     """Whether to read its kernels' machine code, which takes half a second for each."""
 
@@ -59,15 +60,17 @@ class Job(Record):
         return pool if self.thorough or not pool else [pool[self.seed % len(pool)]]
 
     def varied_cases(self, cases: list[Case]) -> list[Case]:
-        """Every variation, dealt out among these cases. A plain call comes first, and sets the standard."""
+        """Every variation, dealt out among these cases. Each case comes first, and sets the standard."""
         variations, count = self.outline.variations or [REDRAWN], len(cases)
         dealt = [(case, variations[(index - self.seed) % count :: count]) for index, case in enumerate(cases)]
         return [
-            case.model_copy(update={"variation": v}) for case, share in dealt if share for v in ["", *share]
+            Case(shape=case.shape, knobs=case.knobs, variation=variation) if variation else case
+            for case, share in dealt
+            for variation in ["", *share]
         ]
 
     def timed_cases(self, tuned: dict[str, Knobs]) -> list[Case]:
-        return [Case(shape=shape, knobs=tuned.get(shape, {})) for shape in self.outline.shapes]
+        return [Case(shape=shape, knobs=tuned.get(shape, {}), timed=True) for shape in self.outline.shapes]
 
     def cases(self, tuned: dict[str, Knobs]) -> list[Case]:
         *others, last = self.check_cases(tuned) + self.timed_cases(tuned)
@@ -92,6 +95,13 @@ class Job(Record):
         )
 
 
+class Tray(Record):
+    """GPU memory that the referee lends, for the kernel's process to leave its outputs in."""
+
+    handle: str
+    size: int
+
+
 class Calls(Record):
     """Calls for one process to make, and for another to check against the reference."""
 
@@ -99,7 +109,7 @@ class Calls(Record):
     cases: list[Case]
     outputs: Path
     on_gpu: bool
-    timed: bool
+    tray: Tray | None = None
 
     @property
     def device(self) -> str:

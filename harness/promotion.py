@@ -29,17 +29,15 @@ class Entrant:
     def time(self, round: int, in_graph: bool) -> Outcome[ShapeResult]:
         """In processes of its own, so that neither can touch the other, and with its outputs checked."""
         job = self.job.model_copy(update={"seed": self.job.seed + round})
-        return call_and_check(
-            job, job.timed_cases(self.evidence.knobs), on_gpu=True, timed=True, in_graph=in_graph
-        )
+        return call_and_check(job, job.timed_cases(self.evidence.knobs), on_gpu=True, in_graph=in_graph)
 
 
 def challenge(challenger: Entrant, incumbent: Entrant | None) -> Promotion:
     job = challenger.job
     cases = job.check_cases(challenger.evidence.knobs)
-    if cases and (failure := call_and_check(job, cases, on_gpu=True, timed=False).failure):
+    if cases and (failure := call_and_check(job, cases, on_gpu=True).failure):
         return Promotion(failure=failure)
-    found = _duel(challenger, incumbent) if incumbent else Promotion()
+    found = duel(challenger, incumbent) if incumbent else Promotion()
     if not found.won:
         return found
     try:
@@ -56,8 +54,11 @@ def weigh(ratios: list[float]) -> Promotion:
     return Promotion(gain=math.exp(fmean(logs)), noise=noise)
 
 
-def _duel(challenger: Entrant, incumbent: Entrant) -> Promotion:
-    """They take turns to go first. If either cannot be captured in a graph, both are timed without."""
+def duel(challenger: Entrant, incumbent: Entrant) -> Promotion:
+    """They take turns to go first. If either cannot be captured in a graph, both are timed without.
+
+    It ends early if the challenger has fallen well short of the lead that it needs.
+    """
     entrants = [challenger, incumbent]
     in_graph = all(
         t.method == "cuda_graph" for entrant in entrants for t in entrant.evidence.timings.values()
@@ -71,6 +72,8 @@ def _duel(challenger: Entrant, incumbent: Entrant) -> Promotion:
                 return _forfeit(outcome.failure, by_challenger=side == 0)
             scores[side] = geometric_mean(r.timing.median_us for r in outcome.results if r.timing)
         ratios.append(scores[1] / scores[0])
+        if geometric_mean(ratios) < 1 + LEAST_NOISE / 2:
+            return Promotion(gain=geometric_mean(ratios), noise=LEAST_NOISE)
     return weigh(ratios)
 
 

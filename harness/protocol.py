@@ -11,6 +11,8 @@ TASK_FILE, MESSAGES_FILE, OUTPUT_FILE = "task.pickle", "messages.jsonl", "output
 MOST_OUTPUT = 2**26
 
 Overrun = Literal["timeout", "memory", "output"]
+Role = Literal["plain", "tool", "kernel", "referee"]
+"""A tool's process stays root. A kernel's has started CUDA beforehand. A referee's takes task after task."""
 
 
 class Order(Record):
@@ -19,6 +21,9 @@ class Order(Record):
     memory_bytes: int
     token: str
     """Begins each of the child's messages, so that a kernel cannot simply add its own."""
+    role: Role = "plain"
+    subject: str = ""
+    """A referee takes only tasks that have the subject of its first."""
 
 
 class Message(Record):

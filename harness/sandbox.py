@@ -12,8 +12,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -25,7 +26,7 @@ from harness import ROOT
 from harness.errors import InputError, MachineError
 from harness.evidence import Failure
 from harness.machine import MEMORY_SETTING, check_disks, memory_limit, scratch_folder
-from harness.protocol import MESSAGES_FILE, MOST_OUTPUT, OUTPUT_FILE, TASK_FILE, Message, Order
+from harness.protocol import MESSAGES_FILE, MOST_OUTPUT, OUTPUT_FILE, TASK_FILE, Message, Order, Role
 
 Mode = Literal["compile", "interpret", "gpu"]
 Result = TypeVar("Result", bound=BaseModel)
@@ -49,12 +50,28 @@ class Outcome(Generic[Result]):
 
 
 def run_child(
-    mode: Mode, task: str, arguments: tuple[object, ...], result: type[Result], timeout: float
+    mode: Mode,
+    task: str,
+    arguments: tuple[object, ...],
+    result: type[Result],
+    timeout: float,
+    *,
+    role: Role = "plain",
+    subject: str = "",
 ) -> Outcome[Result]:
     """Run `task`, named as `module.function` under `harness.child`, allowing `timeout` for each step."""
-    with scratch_folder() as folder, _gpu_lock() if mode == "gpu" else nullcontext():
+    if role in ("kernel", "referee") and not keeps_processes(mode):
+        role = "plain"
+    with scratch_folder() as folder, alone(mode):
         (folder / TASK_FILE).write_bytes(pickle.dumps((task, arguments)))
-        order = Order(folder=folder, timeout=timeout, memory_bytes=memory_limit(), token=secrets.token_hex(8))
+        order = Order(
+            folder=folder,
+            timeout=timeout,
+            memory_bytes=memory_limit(),
+            token=secrets.token_hex(8),
+            role=role,
+            subject=subject,
+        )
         ending = _server(mode).run(order)
         try:
             outcome = _read_outcome(order, result, ending)
@@ -73,10 +90,22 @@ def python_path() -> str:
     return os.pathsep.join(map(str, dict.fromkeys(paths)))
 
 
-def _gpu_lock() -> FileLock:
-    """Keeps this user's other searches and checks off the card while it is measured."""
+@cache
+def keeps_processes(mode: Mode) -> bool:
+    """Whether processes may wait with CUDA started. A card in an exclusive mode has room for one only."""
+    command = ["nvidia-smi", "--query-gpu=compute_mode", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        return mode == "gpu" and set(subprocess.check_output(command, timeout=60).split()) == {b"Default"}
+    return False
+
+
+def alone(mode: Mode) -> AbstractContextManager[object]:
+    """Keeps this user's other searches and checks off the card while it is measured. It can be nested."""
+    if mode != "gpu":
+        return nullcontext()
     device = re.sub(r"\W", "-", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
-    return FileLock(Path(tempfile.gettempdir(), f"kernel-search-{os.getuid()}-gpu-{device}.lock"))
+    path = Path(tempfile.gettempdir(), f"kernel-search-{os.getuid()}-gpu-{device}.lock")
+    return FileLock(path, is_singleton=True)
 
 
 def _read_outcome(order: Order, result: type[Result], ending: str) -> Outcome[Result]:

@@ -47,7 +47,7 @@ class Tool:
         if (path := self.path) is None:
             raise ToolTrouble(f"{self.name} is not installed; {self.remedy}")
         arguments = [str(Path(path).absolute()), *self.options], self.variables, job, cases
-        outcome = run_child("gpu", "under_tool.run", arguments, Printed, TIMEOUT)
+        outcome = run_child("gpu", "under_tool.run", arguments, Printed, TIMEOUT, role="tool")
         if outcome.failure:
             raise ToolTrouble(f"{self.name} failed: {outcome.failure.headline}")
         return outcome.results[0]

@@ -2,9 +2,9 @@
 
 from harness.errors import MachineError
 from harness.evidence import Build, Card, Evidence, Failure, Knobs, ShapeResult
-from harness.jobs import Called, Calls, Case, Job
+from harness.jobs import Called, Calls, Case, Job, Tray, source_hash
 from harness.machine import scratch_folder
-from harness.sandbox import Mode, Outcome, Result, run_child
+from harness.sandbox import Mode, Outcome, Result, alone, keeps_processes, run_child
 
 REFEREE_TIMEOUT = 600.0
 KERNELS_FAULTS = ("wrong_output", "too_fast", "tampering")
@@ -17,21 +17,16 @@ def interpret(job: Job, build: Build) -> Evidence:
         message = "no shape is small enough for Triton's interpreter: give the target CHECK_SHAPES"
         return job.evidence(build, Failure(kind="unsupported", message=message))
     cases = [Case(shape=shape) for shape in job.outline.small_shapes + job.hidden_shapes]
-    outcome = call_and_check(job, _with_variations(job, cases), on_gpu=False, timed=False)
+    outcome = call_and_check(job, _with_variations(job, cases), on_gpu=False)
     return job.evidence(build, outcome.failure, outcome.results)
 
 
 def measure(job: Job, build: Build, card: Card, tuned: dict[str, Knobs]) -> Evidence:
     """Verify on the GPU at every shape, and time the timed ones with their knobs from `tuned`."""
     cases = _with_variations(job, job.check_cases(tuned)) + job.varied_cases(job.timed_cases(tuned))
-    untimed = call_and_check(job, cases, on_gpu=True, timed=False)
-    results = [
-        result for result in untimed.results if result.variation or result.shape not in job.outline.shapes
-    ]
-    if untimed.failure:
-        return job.evidence(build, untimed.failure, results, card)
-    timed = call_and_check(job, job.timed_cases(tuned), on_gpu=True, timed=True)
-    return job.evidence(build, timed.failure, results + timed.results, card)
+    outcome = call_and_check(job, cases, on_gpu=True)
+    results = [r for r in outcome.results if r.timing or r.variation or r.shape not in job.outline.shapes]
+    return job.evidence(build, outcome.failure, results, card)
 
 
 def run_timed(
@@ -41,34 +36,65 @@ def run_timed(
 
     A failed capture spoils the process for further work, hence the second one.
     """
-    outcome = run_child(mode, task, (*arguments, True), result, timeout)
+    outcome = run_child(mode, task, (*arguments, True), result, timeout, role="kernel")
     if outcome.failure and outcome.failure.kind == "unsupported":
-        return run_child(mode, task, (*arguments, False), result, timeout)
+        return run_child(mode, task, (*arguments, False), result, timeout, role="kernel")
     return outcome
 
 
 def call_and_check(
-    job: Job, cases: list[Case], *, on_gpu: bool, timed: bool, in_graph: bool = True
+    job: Job, cases: list[Case], *, on_gpu: bool, in_graph: bool = True
 ) -> Outcome[ShapeResult]:
-    mode: Mode = "gpu" if on_gpu else "interpret"
     with scratch_folder() as folder:
-        calls = Calls(job=job, cases=cases, outputs=folder, on_gpu=on_gpu, timed=timed)
-        if timed and in_graph:
-            called = run_timed("execute.make_calls", (calls,), Called, job.timeout, mode)
-        else:
-            called = run_child(mode, "execute.make_calls", (calls,), Called, job.timeout)
-        if called.failure:
-            return Outcome([], called.failure)
-        if len(called.results) != len(cases) or any(timed and len(c.samples) < 2 for c in called.results):
-            return Outcome(
-                [], Failure(kind="tampering", message="its process reported calls that were not made")
-            )
-        checked = run_child(
-            mode, "referee.check_calls", (calls, called.results), ShapeResult, REFEREE_TIMEOUT
-        )
-    if checked.failure and checked.failure.kind not in KERNELS_FAULTS:
-        raise MachineError(f"the reference failed at {checked.failure.where}: {checked.failure.headline}")
-    return checked
+        calls = Calls(job=job, cases=cases, outputs=folder, on_gpu=on_gpu)
+        with alone(_mode(calls)):
+            if keeps_processes(_mode(calls)):
+                tray = next(iter(_ask_referee("lend_tray", calls, result=Tray).results), None)
+                outcome = _judge(calls.model_copy(update={"tray": tray}), in_graph)
+                # The tray may have taken the memory that the kernel lacked.
+                if not (tray and outcome.failure and outcome.failure.kind == "resources"):
+                    return outcome
+            return _judge(calls, in_graph)
+
+
+def _judge(calls: Calls, in_graph: bool) -> Outcome[ShapeResult]:
+    task, timeout = "execute.make_calls", calls.job.timeout
+    if in_graph and any(case.timed for case in calls.cases):
+        called = run_timed(task, (calls,), Called, timeout, _mode(calls))
+    else:
+        called = run_child(_mode(calls), task, (calls,), Called, timeout, role="kernel")
+    failure = called.failure or _falsehood(calls, called.results)
+    if failure is None:
+        return _ask_referee("check_calls", calls, called.results, result=ShapeResult)
+    if calls.tray:
+        _ask_referee("check_calls", calls, [], result=ShapeResult)  # It frees the tray.
+    return Outcome([], failure)
+
+
+def _falsehood(calls: Calls, called: list[Called]) -> Failure | None:
+    enough = [len(c.samples) > 1 or not case.timed for case, c in zip(calls.cases, called, strict=False)]
+    if len(called) == len(calls.cases) and all(enough):
+        return None
+    return Failure(kind="tampering", message="its process reported calls that were not made")
+
+
+def _ask_referee(task: str, calls: Calls, *arguments: object, result: type[Result]) -> Outcome[Result]:
+    outcome = run_child(
+        _mode(calls),
+        f"referee.{task}",
+        (calls, *arguments),
+        result,
+        REFEREE_TIMEOUT,
+        role="referee",
+        subject=source_hash(calls.job.target.source),
+    )
+    if outcome.failure and outcome.failure.kind not in KERNELS_FAULTS:
+        raise MachineError(f"the reference failed at {outcome.failure.where}: {outcome.failure.headline}")
+    return outcome
+
+
+def _mode(calls: Calls) -> Mode:
+    return "gpu" if calls.on_gpu else "interpret"
 
 
 def _with_variations(job: Job, cases: list[Case]) -> list[Case]:

@@ -63,7 +63,7 @@ def failure_at(name, source, index):
     source = interpretable(source)
     outline = Outline(shapes=[], check_shapes=[shape], small_shapes=[shape])
     job = Job(target=target(name), outline=outline, source=source, arch=find_architecture("sm_90"), seed=0)
-    return call_and_check(job, [Case(shape=shape)], on_gpu=False, timed=False).failure
+    return call_and_check(job, [Case(shape=shape)], on_gpu=False).failure
 
 
 @pytest.mark.parametrize("name", MISTAKES)

@@ -7,6 +7,7 @@ from verdicts import (
     ELEMENTWISE,
     computing,
     interpreted,
+    measured,
     running,
     target,
     timed_in_simulation,
@@ -36,7 +37,7 @@ FORGED = """open('messages.jsonl', 'a').write('{"kind": "result", "body": {}}\\n
 SEEDED = """
 def guessed(n):
     torch.manual_seed(SEED)
-    return torch.randn(n), torch.randn(n)
+    return torch.randn(n, device="cuda"), torch.randn(n, device="cuda")
 """
 
 WRONG, FALLBACK = "wrong_output", "fallback"
@@ -255,6 +256,14 @@ def test_a_kernel_is_rejected_that(operation, source, kind, cause):
     assert cause in f"{failure.where}: {failure.message}"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("operation", "source", "kind", "cause"), FALSE_WINS.values(), ids=FALSE_WINS)
+def test_on_a_gpu_a_kernel_is_rejected_that(card, operation, source, kind, cause):
+    failure = measured(card, operation, source).failure
+    assert failure.kind == kind, failure
+    assert cause in f"{failure.where}: {failure.message}"
+
+
 @pytest.mark.parametrize(
     ("shortcut", "cause"),
     [("x * w", "launches no kernel"), ("copied((x + w) ** 2 / 4 - (x - w) ** 2 / 4)", "of its bytes")],
@@ -284,6 +293,20 @@ WHILE_TIMED = {
 def test_on_a_simulated_gpu_a_kernel_is_rejected_that_while_timed(lines):
     failure = timed_in_simulation(running(*lines, above=COUNTED)).failure
     assert (failure.kind, failure.where) == (WRONG, "n=2048, in the timed calls")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lines", WHILE_TIMED.values(), ids=WHILE_TIMED)
+def test_on_a_gpu_a_kernel_that_evades_the_graph_is_rejected_that_while_timed(card, lines):
+    source = running("x[0].item()", *lines, above=COUNTED)
+    failure = measured(card, target(extra="CHECK_SHAPES = []"), source).failure
+    assert (failure.kind, failure.where) == (WRONG, "n=2048, in the timed calls")
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_time_under_the_floor_is_refused(card):
+    operation = target(extra="def least_work(x, w): return 10**9, 0")
+    assert measured(card, operation, ELEMENTWISE).failure.kind == "too_fast"
 
 
 def test_on_a_simulated_gpu_a_library_call_that_starts_after_the_checked_call_is_a_fallback():

@@ -1,12 +1,10 @@
 import pytest
 from support import EXAMPLE, KERNEL, MOE, MOE_KERNELS, RMSNORM, before_launch, call, edit, target_with
-from verdicts import running, target
+from verdicts import job, running, target
 
 from harness.benchmark import sweep
 from harness.check import check
-from harness.jobs import Job
 from harness.promotion import Entrant, challenge
-from harness.survey import choose_architecture, outline_target
 
 pytestmark = pytest.mark.gpu
 
@@ -53,11 +51,7 @@ def test_an_illegal_access_costs_only_its_own_knob_setting(card):
     source = edit(
         edit(source, "x + at", "x + SLIP + at"), "num_warps=num_warps", "{2: 2**40, 4: 4}.get(num_warps, 0)"
     )
-    arch = choose_architecture(None, card)
-    job = Job(
-        target=RMSNORM, outline=outline_target(RMSNORM, arch, card, 60), source=source, arch=arch, seed=1
-    )
-    trials = sweep(job, [{"num_warps": warps} for warps in (1, 2, 4, 8)])
+    trials = sweep(job(RMSNORM, source, card), [{"num_warps": warps} for warps in (1, 2, 4, 8)])
     assert [trial.failure for trial in trials] == [None, "runtime", "wrong_output", None]
 
 
@@ -107,11 +101,7 @@ def test_a_kernel_that_overruns_its_shared_memory_is_rejected():
 
 
 def entrant(card, source):
-    arch = choose_architecture(None, card)
-    job = Job(
-        target=RMSNORM, outline=outline_target(RMSNORM, arch, card, 60), source=source, arch=arch, seed=1
-    )
-    return Entrant(job, check(RMSNORM, source, with_profile=False))
+    return Entrant(job(RMSNORM, source, card), check(RMSNORM, source, with_profile=False))
 
 
 def test_a_faster_kernel_is_promoted_and_an_equal_is_not(card):

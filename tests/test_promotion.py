@@ -54,9 +54,9 @@ def test_noise_seldom_promotes_an_equal_and_never_hides_a_large_gain(drift):
 def test_a_duel_takes_turns_by_one_method(monkeypatch):
     turns = []
 
-    def under_the_interpreter(made, cases, on_gpu, timed, in_graph=True):
-        turns.extend([("sleep" in made.source, in_graph)] * timed)
-        return verify.call_and_check(made, cases, on_gpu=False, timed=timed, in_graph=in_graph)
+    def under_the_interpreter(made, cases, on_gpu, in_graph=True):
+        turns.extend([("sleep" in made.source, in_graph)] * cases[0].timed)
+        return verify.call_and_check(made, cases, on_gpu=False, in_graph=in_graph)
 
     def entrant(source, method):
         made = job(

@@ -4,12 +4,11 @@ import pytest
 from support import edit
 from triton.runtime.interpreter import InterpreterBuilder
 
-from harness.architectures import find_architecture
 from harness.evidence import Build
 from harness.jobs import Job
-from harness.survey import outline_target
+from harness.survey import choose_architecture, outline_target
 from harness.target import Target
-from harness.verify import call_and_check, interpret
+from harness.verify import call_and_check, interpret, measure
 
 ELEMENTWISE = """
 import torch, triton, triton.language as tl
@@ -77,9 +76,9 @@ def running(*lines, above=""):
     return f"{ELEMENTWISE}\n{above}\ndef run(x, w):\n    {body}\n"
 
 
-def job(target, source, **options):
-    arch = find_architecture("sm_90")
-    outline = outline_target(target, arch, None, 60)
+def job(target, source, card=None, **options):
+    arch = choose_architecture(None, card)
+    outline = outline_target(target, arch, card, 60)
     return Job(target=target, outline=outline, source=source, arch=arch, seed=20261225, **options)
 
 
@@ -93,6 +92,10 @@ def interpreted(target, source, **options):
     return interpret(job(target, source, **options), Build())
 
 
+def measured(card, target, source):
+    return measure(job(target, source, card), Build(), card, {})
+
+
 def timed_in_simulation(source, extra=""):
     made = job(target(extra=SIMULATED_GPU + extra), source)
-    return call_and_check(made, made.timed_cases({}), on_gpu=False, timed=True)
+    return call_and_check(made, made.timed_cases({}), on_gpu=False)

@@ -4,7 +4,6 @@ import math
 import secrets
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from harness.child.blame import Rejection, blame_kernel
 from harness.child.feed import Feed, refill
 from harness.child.guard import Guard
+from harness.child.handover import Handover, borrow
 from harness.child.integrity import Seal
 from harness.child.interpreter import repair_interpreter
 from harness.child.kernel import Call, Kernel
@@ -22,10 +22,6 @@ from harness.child.operation import Inputs, Operation, reseed
 from harness.child.stand_in import stand_in
 from harness.child.timing import CALLS, Replay
 from harness.jobs import Called, Calls, Case
-
-
-def output_file(calls: Calls, index: int, call: str) -> Path:
-    return calls.outputs / f"{index}-{call}.pt"
 
 
 def make_calls(calls: Calls, in_graph: bool = False) -> Iterator[str | Called]:
@@ -39,7 +35,7 @@ def make_calls(calls: Calls, in_graph: bool = False) -> Iterator[str | Called]:
         caller = _Caller(operation, calls)
         for index, case in enumerate(calls.cases):
             yield str(case)
-            called = caller.time(index, in_graph) if calls.timed else caller.check(index)
+            called = caller.time(index, in_graph) if case.timed else caller.check(index)
             caller.seal.check()
             yield called
             torch.cuda.empty_cache()
@@ -48,6 +44,7 @@ def make_calls(calls: Calls, in_graph: bool = False) -> Iterator[str | Called]:
 class _Caller:
     def __init__(self, operation: Operation, calls: Calls) -> None:
         self.operation, self.calls, self.seal = operation, calls, Seal()
+        self.handover = Handover(calls, borrow(calls.tray) if calls.tray else None)
         self.kernel = Kernel(calls.job.source, operation, None if calls.on_gpu else cannot_launch)
         self.seal.check()
         self.slots: Inputs = {}
@@ -75,6 +72,7 @@ class _Caller:
     def time(self, index: int, in_graph: bool) -> Called:
         """A call on fresh inputs, then the timed ones. The fastest and the last of those are checked too."""
         case, definition = self.calls.cases[index], self.operation.definition
+        self.slots, self.input_guards = {}, {}
         feed = Feed(self.operation, self.calls.job, case.shape)
         inputs, ledger = self._draw(case), Ledger(definition.LIBRARY_CALLS)
         watch = LibraryWatch(definition.LIBRARY_CALLS)
@@ -100,8 +98,8 @@ class _Caller:
                     fastest = [output.clone() for output in replay.outputs]
             samples.append(took)
         with blame_kernel():
-            _save(fastest, output_file(self.calls, index, "fastest"))
-            _save(replay.outputs, output_file(self.calls, index, "last"))
+            self.handover.put(fastest, index, "fastest")
+            self.handover.put(replay.outputs, index, "last")
             with watch:  # Direct calls cannot be watched while they are timed.
                 call(inputs)
             return Called(samples=samples, method=replay.method, wall_us=replay.wall_us())
@@ -135,7 +133,7 @@ class _Caller:
         if any(thread not in threads for thread in threading.enumerate()):
             raise Rejection("contract", "run returned while a thread that it had started was still going")
         torch.cuda.synchronize()
-        _save(outputs, output_file(self.calls, index, "first"))
+        self.handover.put(outputs, index, "first")
         for each in (guard, *self.input_guards.values()):
             each.check()
         for name, original in before.items():
@@ -148,9 +146,3 @@ class _Caller:
 def _bytes(tensor: Tensor) -> Tensor:
     """A copy of them."""
     return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-
-
-def _save(outputs: list[Tensor], path: Path) -> None:
-    """Copies, so that a view does not bring its whole storage along."""
-    with path.open("wb") as file:
-        torch.save([output.to("cpu", copy=True) for output in outputs], file)

@@ -1,49 +1,83 @@
-"""Task: make the inputs again from their seed, and hold saved outputs against the reference."""
+"""Tasks: make the inputs again from their seed, and hold saved outputs against the reference."""
 
+import gc
 from collections.abc import Iterator
 from functools import cache, partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from harness.child import floor
-from harness.child.blame import Rejection, blame_kernel
-from harness.child.compare import as_outputs
-from harness.child.execute import output_file
+from harness.child.blame import Rejection
 from harness.child.expectation import Expectation, Match, Usual
 from harness.child.feed import Feed
+from harness.child.handover import Handover, Lender, room
 from harness.child.operation import Inputs, Operation
 from harness.child.stand_in import stand_in
 from harness.errors import InputError
 from harness.evidence import ShapeResult, Timing
-from harness.jobs import Called, Calls, Case
+from harness.jobs import Called, Calls, Case, Tray
+from harness.target import Target
+
+_lender = Lender()
+
+
+def lend_tray(calls: Calls) -> Iterator[str | Tray]:
+    """With room for all the outputs, or as many as a third of the free memory holds."""
+    size = 0
+    for case in calls.cases:
+        yield str(case)
+        size += _output_bytes(_operation(calls), case.shape) * (3 if case.timed else 1)
+    torch.cuda.empty_cache()
+    if tray := _lender.lend(min(size, torch.cuda.mem_get_info()[0] // 3)):
+        yield tray
 
 
 def check_calls(calls: Calls, called: list[Called]) -> Iterator[str | ShapeResult]:
     """A varied case has a result only if the reference is finite there."""
     with stand_in(calls.job.arch, calls.device):
-        referee = _Referee(Operation(calls.job.target, calls.device), calls)
-        for index, case in enumerate(calls.cases):
-            yield str(case)
-            if (match := referee.first_call(index, case)) is None:
-                continue
-            result = ShapeResult(shape=case.shape, knobs=case.knobs, variation=case.variation, **vars(match))
-            if calls.timed:
-                yield f"{case}, in the timed calls"
-                result = referee.timed_calls(index, result, called[index])
-            yield result
+        try:
+            yield from _Referee(_operation(calls), calls).check(called)
+        finally:
+            _lender.free()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _operation(calls: Calls) -> Operation:
+    return _load_target(calls.job.target.name, calls.job.target.source, calls.device)
+
+
+@cache
+def _load_target(name: str, source: str, device: str) -> Operation:
+    return Operation(Target(name=name, source=source), device)
+
+
+@cache
+def _output_bytes(operation: Operation, shape: str) -> int:
+    return sum(map(room, operation.expected(operation.inputs(shape, seed=0))))
 
 
 class _Referee:
     def __init__(self, operation: Operation, calls: Calls) -> None:
-        self.operation, self.calls = operation, calls
+        self.operation, self.calls, self.handover = operation, calls, Handover(calls, _lender.memory)
         self.usual_error = 0.0
         self.latest: dict[tuple[str, str], Expectation] = {}
 
+    def check(self, called: list[Called]) -> Iterator[str | ShapeResult]:
+        for index, case in enumerate(self.calls.cases[: len(called)]):
+            yield str(case)
+            if (match := self.first_call(index, case)) is None:
+                continue
+            result = ShapeResult(shape=case.shape, knobs=case.knobs, variation=case.variation, **vars(match))
+            if case.timed:
+                yield f"{case}, in the timed calls"
+                result = self.timed_calls(index, result, called[index])
+            yield result
+
     def first_call(self, index: int, case: Case) -> Match | None:
         if not case.variation:
-            expectation, actual = self._expect(case), self._load(index, "first")
+            expectation, actual = self._expect(case), self.handover.take(index, "first")
             match = expectation.match(actual)
             self.usual_error = max(self.usual_error, expectation.relative_error(actual))
             return match
@@ -54,7 +88,7 @@ class _Referee:
         usual = self._usual(case.shape)
         if any(map(_is_spoilt, expectation.outputs)):
             return None
-        return expectation.match(self._load(index, "first"), usual)
+        return expectation.match(self.handover.take(index, "first"), usual)
 
     def timed_calls(self, index: int, result: ShapeResult, called: Called) -> ShapeResult:
         """The fastest call is among those checked, so no time is reported that a right call did not meet."""
@@ -67,7 +101,7 @@ class _Referee:
         error, usual = result.error, self._usual(result.shape) if feed.jittered else None
         for call, number in (("fastest", samples.index(min(samples))), ("last", len(samples) - 1)):
             expectation = Expectation(self.operation, partial(inputs, number))
-            error = max(error, expectation.match(self._load(index, call), usual).error)
+            error = max(error, expectation.match(self.handover.take(index, call), usual).error)
         timing, ceilings = Timing.of(samples, called.method, called.wall_us), floor.ceilings()
         work = self.operation.least_work(inputs(0))
         least = ceilings.impossible_us(*work or (sum(output.nbytes for output in expectation.outputs), 0))
@@ -93,9 +127,6 @@ class _Referee:
     def _usual(self, shape: str) -> Usual:
         return Usual(cache(partial(self._expect, Case(shape=shape))), self.usual_error)
 
-    def _load(self, index: int, call: str) -> list[Tensor]:
-        return _load(output_file(self.calls, index, call), self.calls.device)
-
 
 def _is_spoilt(output: Tensor) -> bool:
     """Minus infinity is no overflow: masks and logarithms give it."""
@@ -104,13 +135,3 @@ def _is_spoilt(output: Tensor) -> bool:
         and output.itemsize > 1
         and bool((output.isnan() | output.isposinf()).any())
     )
-
-
-def _load(path: Path, device: str) -> list[Tensor]:
-    """The kernel's process wrote the file, and could have written anything."""
-    if not path.is_file():
-        raise Rejection("tampering", "its outputs were not saved")
-    with blame_kernel("tampering"):
-        outputs = as_outputs(torch.load(path, map_location="cpu", weights_only=True))
-        assert all(x.layout == torch.strided and not x.is_meta for x in outputs), "its outputs hold no values"
-    return [output.to(device) for output in outputs]

@@ -1,31 +1,34 @@
-"""Forks one child per task, and kills it when it passes a limit or the caller goes away."""
+"""Hands each task to a child process, and kills that when it passes a limit or the caller goes away.
+
+Starting CUDA takes longer than most checks do. So the next kernel's process is started ahead of its task,
+and the referee's, which never loads a kernel, stays for as long as the target is the same.
+"""
 
 import ctypes
+import gc
 import importlib
 import os
-import pickle
 import select
 import signal
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import NoReturn
 
 import psutil
 from triton.runtime.cache import triton_key
 
-from harness.child.blame import Rejection, describe
-from harness.child.isolation import can_isolate, isolate
+from harness.child.fork import Fork
+from harness.child.isolation import can_isolate
 from harness.child.stand_in import load_meta_kernels
-from harness.errors import InputError
-from harness.protocol import MESSAGES_FILE, MOST_OUTPUT, OUTPUT_FILE, TASK_FILE, Message, Order, Overrun
+from harness.protocol import MESSAGES_FILE, MOST_OUTPUT, OUTPUT_FILE, Order, Overrun, Role
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-COMMON_TASKS = ("compile", "referee", "survey")
+PR_SET_CHILD_SUBREAPER = 36
+COMMON_TASKS = ("compile", "execute", "referee", "survey")
 MEMORY_PERIOD = 0.2
+MOST_IDLE = 60.0
+"""After so many seconds with no task, the waiting processes give the GPU's memory back."""
+MOST_STARTING = 60.0
 
 
 def serve(mode: str) -> None:
@@ -38,22 +41,50 @@ def serve(mode: str) -> None:
     if mode != "gpu":
         load_meta_kernels()
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # So that a daemon which a child starts can be found.
-    for line in sys.stdin:
-        order = Order.model_validate_json(line)
-        (order.folder / MESSAGES_FILE).touch()
-        (order.folder / OUTPUT_FILE).touch()
-        if (child := os.fork()) == 0:
-            _be_child(order)
-        overrun = _supervise(child, order)
-        status = _kill_all(child)
-        print(overrun or status, flush=True)
+    gc.freeze()  # Children then neither copy nor search what they inherit.
+    waiting: dict[Role, Fork] = {}
+    while True:
+        if not select.select([sys.stdin], [], [], MOST_IDLE)[0]:
+            while waiting:
+                waiting.popitem()[1].end()
+        elif line := sys.stdin.readline():
+            order = Order.model_validate_json(line)
+            print(_carry_out(order, waiting), flush=True)
+            if order.role in ("kernel", "referee") and "kernel" not in waiting:
+                waiting["kernel"] = Fork("kernel")
+        else:
+            return
 
 
-def _supervise(child: int, order: Order) -> Overrun | None:
+def _carry_out(order: Order, waiting: dict[Role, Fork]) -> Overrun | int:
+    """The limit that the child overran, or its exit status."""
+    (order.folder / MESSAGES_FILE).touch()
+    (order.folder / OUTPUT_FILE).touch()
+    child = _ready_child(order, waiting.pop(order.role, None))
+    child.give(order)
+    overrun = _supervise(child, order)
+    if order.role == "referee" and not overrun and child.is_ready(timeout=0):
+        waiting["referee"] = child
+        return 0
+    status = child.end()
+    _kill_orphans()
+    return overrun or status
+
+
+def _ready_child(order: Order, waiting: Fork | None) -> Fork:
+    """One that cannot get ready gives way to one that has not tried, and will say what is wrong."""
+    if waiting and waiting.subject == order.subject and waiting.is_ready(MOST_STARTING):
+        return waiting
+    if waiting:
+        waiting.end()
+    return Fork("plain" if order.role == "kernel" else order.role, order.subject)
+
+
+def _supervise(child: Fork, order: Order) -> Overrun | None:
     with (order.folder / MESSAGES_FILE).open("rb") as messages, (order.folder / OUTPUT_FILE).open() as output:
         deadline, weighed = time.monotonic() + order.timeout, time.monotonic()
-        while not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if select.select([sys.stdin], [], [], 0.005)[0]:
+        while not (child.has_exited or child.is_ready(timeout=0)):
+            if select.select([sys.stdin], [], [], 0.002)[0]:
                 break  # The caller sends nothing during a task, so it has closed the pipe.
             if order.token.encode() in messages.read(MOST_OUTPUT):
                 deadline = time.monotonic() + order.timeout
@@ -63,14 +94,17 @@ def _supervise(child: int, order: Order) -> Overrun | None:
                 return "output"
             if now > weighed + MEMORY_PERIOD:
                 weighed = now
-                if _outweighs(order.memory_bytes):
+                if _outweighs([psutil.Process(child.pid), *_orphans()], order.memory_bytes):
                     return "memory"
     return None
 
 
-def _outweighs(limit: int) -> bool:
+def _outweighs(heads: list[psutil.Process], limit: int) -> bool:
     """Resident sizes count shared pages over again, but are much quicker to read than proportional ones."""
-    family = psutil.Process().children(recursive=True)
+    family = list(heads)
+    for head in heads:
+        with suppress(psutil.Error):
+            family += head.children(recursive=True)
 
     def total(size: Callable[[psutil.Process], int]) -> int:
         found = 0
@@ -82,57 +116,22 @@ def _outweighs(limit: int) -> bool:
     return total(lambda p: p.memory_info().rss) > limit and total(lambda p: p.memory_full_info().pss) > limit
 
 
-def _kill_all(child: int) -> int:
-    """Returns the child's exit status."""
-    os.kill(child, signal.SIGKILL)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    while orphans := psutil.Process().children():
+def _orphans() -> list[psutil.Process]:
+    known = {fork.pid for fork in Fork.living}
+    return [process for process in psutil.Process().children() if process.pid not in known]
+
+
+def _kill_orphans() -> None:
+    while orphans := _orphans():
         for orphan in orphans:
             os.kill(orphan.pid, signal.SIGKILL)
             os.waitpid(orphan.pid, 0)
-    return status
-
-
-def _be_child(order: Order) -> NoReturn:
-    try:
-        os.setsid()
-        os.chdir(order.folder)
-        os.environ["TMPDIR"] = tempfile.tempdir = str(order.folder)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(os.open(OUTPUT_FILE, os.O_WRONLY), 1)
-        os.dup2(1, 2)
-        with suppress(OSError):
-            Path("/proc/self/oom_score_adj").write_text("1000")
-        with Path(MESSAGES_FILE).open("a", buffering=1, encoding="utf-8") as file:
-            for message in _messages():
-                file.write(f"{order.token} {message.model_dump_json()}\n")
-    finally:
-        os._exit(0)
-
-
-def _messages() -> Iterator[Message]:
-    try:
-        task, arguments = pickle.loads(Path(TASK_FILE).read_bytes())
-        Path(TASK_FILE).unlink()  # It holds the seed.
-        module, _, function = task.partition(".")
-        isolate(keep_root=module == "under_tool")
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        for item in getattr(importlib.import_module(f"harness.child.{module}"), function)(*arguments):
-            if isinstance(item, str):
-                yield Message(kind="step", body=item)
-            else:
-                yield Message.model_validate_json(f'{{"kind": "result", "body": {item.model_dump_json()}}}')
-    except Rejection as rejection:
-        yield Message(kind="failure", body=rejection.failure.model_dump())
-    except InputError as error:
-        yield Message(kind="input_error", body=str(error))
-    except Exception as error:
-        yield Message(kind="machine_error", body=describe(error))
-    else:
-        yield Message(kind="done")
 
 
 if __name__ == "__main__":
     with suppress(BrokenPipeError):
         serve(sys.argv[1])
+    while Fork.living:
+        Fork.living[0].end()
+    _kill_orphans()
     os._exit(0)  # Tearing torch down would take a second.

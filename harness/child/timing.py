@@ -90,7 +90,7 @@ def span_us(work: Callable[[], object], fence: Callable[[], object] = lambda: No
 def evict() -> None:
     """By a read, so that L2 holds no dirty lines to write back. Lines set to persist are released first."""
     evictor = _evictor()
-    _driver().cuCtxResetPersistingL2Cache()
+    cuda_driver().cuCtxResetPersistingL2Cache()
     torch.cuda._sleep(HEAD_START_CYCLES)
     evictor.sum()
 
@@ -100,7 +100,7 @@ def l2_bytes() -> int:
 
 
 @cache
-def _driver() -> ctypes.CDLL:
+def cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
