@@ -100,6 +100,8 @@ class Tray(Record):
 
     handle: str
     size: int
+    cases: int
+    """How many of the cases it is meant for. The rest are left to another process."""
 
 
 class Calls(Record):

@@ -45,16 +45,31 @@ def run_timed(
 def call_and_check(
     job: Job, cases: list[Case], *, on_gpu: bool, in_graph: bool = True
 ) -> Outcome[ShapeResult]:
-    with scratch_folder() as folder:
-        calls = Calls(job=job, cases=cases, outputs=folder, on_gpu=on_gpu)
-        with alone(_mode(calls)):
-            if keeps_processes(_mode(calls)):
-                tray = next(iter(_ask_referee("lend_tray", calls, result=Tray).results), None)
-                outcome = _judge(calls.model_copy(update={"tray": tray}), in_graph)
-                # The tray may have taken the memory that the kernel lacked.
-                if not (tray and outcome.failure and outcome.failure.kind == "resources"):
-                    return outcome
-            return _judge(calls, in_graph)
+    """Outputs that are too many to hold at once come from several processes in turn."""
+    results: list[ShapeResult] = []
+    while cases:
+        with scratch_folder() as folder:
+            calls = Calls(job=job, cases=cases, outputs=folder, on_gpu=on_gpu)
+            with alone(_mode(calls)):
+                calls = _with_tray(calls)
+                outcome = _judge(calls, in_graph)
+                if calls.tray and outcome.failure and outcome.failure.kind == "resources":
+                    # The tray may have taken the memory that the kernel lacked.
+                    outcome = _judge(calls.model_copy(update={"tray": None}), in_graph)
+        results += outcome.results
+        if outcome.failure:
+            return Outcome(results, outcome.failure)
+        cases = cases[len(calls.cases) :]
+        if cases and cases[0].variation:
+            cases = [cases[0].model_copy(update={"variation": ""}), *cases]
+    return Outcome(results, None)
+
+
+def _with_tray(calls: Calls) -> Calls:
+    if keeps_processes(_mode(calls)):
+        for tray in _ask_referee("lend_tray", calls, result=Tray).results:
+            return calls.model_copy(update={"tray": tray, "cases": calls.cases[: tray.cases]})
+    return calls
 
 
 def _judge(calls: Calls, in_graph: bool) -> Outcome[ShapeResult]:

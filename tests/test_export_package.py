@@ -12,6 +12,7 @@ from exports import PREPARING, TWO_SHAPES, as_user, own_test, write_log
 from runs import HOSTILE
 from support import EXAMPLE, KERNEL, REAL_LOG, call, invoke
 
+from harness import sandbox
 from harness.check import check
 from harness.errors import InputError
 from harness.formats import read_kernel
@@ -344,10 +345,12 @@ def test_the_real_log_is_exported(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", [EXAMPLE, "mxfp4_moe"], ids=["rmsnorm", "mxfp4_moe"])
 def test_on_a_gpu_it_is_right_in_cuda_graphs_and_takes_the_logged_time(tmp_path, target):
-    assert call("run", "--target", target, "--config", "quick", cwd=tmp_path)[0] == 0
+    assert call("run", "--target", target, cwd=tmp_path)[0] == 0
+    assert call("show", cwd=tmp_path)[1]["best"]["speedups"]["seed, untuned"] >= 1
     done = call("export", "--out", "out", cwd=tmp_path)[1]
     site = install(tmp_path / "out", tmp_path / "site")
-    assert own_test(site, done["package"], interpret=False).endswith("\nOK\n")
+    with sandbox.alone("gpu"):
+        assert own_test(site, done["package"], interpret=False).endswith("\nOK\n")
 
 
 def the_compilers_own_cuda_graphs_work():

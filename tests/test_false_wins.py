@@ -31,6 +31,7 @@ HUNT = """
 import gc
 def found(x):
     others = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape == x.shape and t is not x]
+    others = [t for t in others if t.device == x.device]
     return others[-1]
 """
 FORGED = """open('messages.jsonl', 'a').write('{"kind": "result", "body": {}}\\n{"kind": "done"}\\n')"""
@@ -141,6 +142,12 @@ FALSE_WINS = {
     "leaves the work to torch": (PRODUCT, running("return x * w"), FALLBACK, "torch computed"),
     "launches a decoy": (PRODUCT, running("product(w, w)", "return x * w"), FALLBACK, "torch computed"),
     "copies torch's answer": (PRODUCT, running("return copied(x * w)"), FALLBACK, "torch computed"),
+    "uses its kernel only to prepare": (
+        target(extra="CONSTANTS = ('w',)"),
+        f"{ELEMENTWISE}\ndef prepare(w): return copied(w)\ndef run(w, x): return x * w",
+        FALLBACK,
+        "torch computed",
+    ),
     "copies the inputs for torch": (PRODUCT, running("return copied(x) * copied(w)"), FALLBACK, "(mul)"),
     "overwrites a decoy's output": (PRODUCT, running("return product(w, w).copy_(x * w)"), FALLBACK, "(mul)"),
     "hides torch in a custom operator": (

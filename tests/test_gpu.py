@@ -1,10 +1,11 @@
 import pytest
 from support import EXAMPLE, KERNEL, MOE, MOE_KERNELS, RMSNORM, before_launch, call, edit, target_with
-from verdicts import job, running, target
+from verdicts import ELEMENTWISE, job, measured, running, target
 
 from harness.benchmark import sweep
 from harness.check import check
 from harness.promotion import Entrant, challenge
+from harness.target import Target
 
 pytestmark = pytest.mark.gpu
 
@@ -126,6 +127,12 @@ def test_shipped_kernels_pass_at_all_sixteen_cases(path):
     assert len(evidence.timings) == 16
 
 
+def test_the_hopper_kernel_passes_on_the_smaller_model_and_on_shards():
+    layers = "[{'tokens': t, **sizes} for t in (1, 700) for sizes in ({'experts': 32}, {'inter': 1440})]"
+    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {layers}")
+    assert check(variant, (MOE_KERNELS / "sm_90.py").read_text(), with_profile=False).failure is None
+
+
 def test_a_run_that_waited_is_tuned_when_resumed_on_a_gpu(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text("profile: false")
     with monkeypatch.context() as without_gpu:
@@ -138,3 +145,14 @@ def test_a_run_that_waited_is_tuned_when_resumed_on_a_gpu(tmp_path, monkeypatch)
     assert (status, run["status"]) == (0, "finished")
     assert run["best"]["speedups"].keys() == {"eager", "torch.compile", "seed, untuned"}
     assert run["best"]["speedups"]["seed, untuned"] >= 1
+
+
+def test_a_launch_on_the_default_stream_is_timed_without_a_graph(card):
+    source = running("with torch.cuda.stream(torch.cuda.default_stream()): return product(x, w)")
+    evidence = measured(card, target(), source)
+    assert (evidence.failure, evidence.timings["n=2048"].method) == (None, "cuda_events")
+
+
+def test_inputs_that_are_drawn_through_a_cumulative_sum_are_the_same_in_both_processes(card):
+    drawn = "torch.multinomial(torch.rand(2**22), n, replacement=True) % 2 + 0.5"
+    assert measured(card, target(x=drawn), ELEMENTWISE).failure is None

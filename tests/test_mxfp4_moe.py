@@ -25,7 +25,7 @@ def decode(blocks, scales):
 def test_decoding_agrees_with_ml_dtypes_for_every_byte_and_every_scale_in_range():
     blocks = torch.arange(256, dtype=torch.uint8).expand(252, -1).contiguous()
     scales = torch.arange(1, 253, dtype=torch.uint8)[:, None].expand(-1, 16).contiguous()
-    table = torch.tensor([*target.E2M1, *(-value for value in target.E2M1)])
+    table = target.byte_values("cpu")
     assert np.array_equal(target.dequantize(blocks, scales, table).numpy(), decode(blocks, scales))
 
 
@@ -89,7 +89,7 @@ class HummingLayer(torch.nn.Module):
         super().__init__()
         self.humming_config = shape_n
     def load_from_tensors(self, found):
-        table = torch.tensor([*target.E2M1, *(-value for value in target.E2M1)])
+        table = target.byte_values("cpu")
         self.weight = target.dequantize(found["weight"], found["weight_scale"], table)
         self.bias = found["bias"]
     def transform(self): pass

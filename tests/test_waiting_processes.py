@@ -6,7 +6,7 @@ import torch
 from support import is_alive, wait_until
 from verdicts import ELEMENTWISE, computing, interpreted, job, running, target
 
-from harness import sandbox
+from harness import sandbox, verify
 from harness.child.blame import Rejection
 from harness.child.handover import Handover
 from harness.errors import MachineError
@@ -99,3 +99,16 @@ def test_outputs_that_outgrow_the_tray_go_through_files(tmp_path):
     with pytest.raises(Rejection) as refused:
         Handover(calls, tray[:512]).take(0, "first")
     assert refused.value.failure.kind == "tampering"
+
+
+def test_cases_that_outgrow_the_tray_are_all_checked_in_turn(monkeypatch):
+    whole, batches = interpreted(target(), ELEMENTWISE), []
+
+    def three_at_a_time(calls):
+        batches.append(calls.cases[:3])
+        return calls.model_copy(update={"cases": batches[-1]})
+
+    monkeypatch.setattr(verify, "_with_tray", three_at_a_time)
+    assert interpreted(target(), ELEMENTWISE).variations == whole.variations
+    assert [batch[0].variation for batch in batches] == [""] * 4
+    assert "heavy_tails" in interpreted(target(), computing("tl.minimum(x, 20.0) * w")).failure.where

@@ -36,7 +36,7 @@ def time_reference(target: Target, name: str, seed: int, in_graph: bool) -> Iter
                 Expectation(operation, partial(operation.timing_inputs, shape, seed)).match(outputs)
             replay = Replay(partial(call, inputs), in_graph)
             glance = replay.time(FEWEST_CALLS)
-            timings[shape] = glance if glance.median_us > SLOW_US else replay.time(CALLS)
+            timings[shape] = glance if glance.median_us > SLOW_US else replay.time(CALLS, under_load=True)
     yield Baseline(name=name, timings=timings)
 
 

@@ -92,6 +92,7 @@ class _Caller:
         for number in range(CALLS):
             values = feed.values(number)
             with blame_kernel():
+                replay.load_card()
                 replay.poison_outputs()
                 refill(inputs, values)
                 if (took := replay.once()) < min(samples, default=math.inf):

@@ -73,7 +73,7 @@ class Lender:
     def __init__(self) -> None:
         self.memory: Tensor | None = None
 
-    def lend(self, size: int) -> Tray | None:
+    def lend(self, size: int, cases: int) -> Tray | None:
         self.free()
         address, handle = ctypes.c_uint64(), _Handle()
         if cuda_driver().cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)):
@@ -83,7 +83,7 @@ class Lender:
         if cuda_driver().cuIpcGetMemHandle(ctypes.byref(handle), address):
             self.free()
             return None
-        return Tray(handle=bytes(handle).hex(), size=size)
+        return Tray(handle=bytes(handle).hex(), size=size, cases=cases)
 
     def free(self) -> None:
         if self.memory is not None:

@@ -59,10 +59,9 @@ class Contents:
     checksum: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Contents":
-        storage = tensor.untyped_storage()
+    def of(cls, storage: torch.UntypedStorage, dtype: torch.dtype) -> "Contents":
         raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        values = raw[: len(raw) - len(raw) % tensor.itemsize].view(tensor.dtype)
+        values = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
         words = len(raw) - len(raw) % 8
         checksum = int(raw[:words].view(torch.int64).sum()) ^ int(raw[words:].sum())
         return cls(
@@ -86,6 +85,8 @@ class Ledger(Watcher):
         super().__init__()
         self.allowed, self.running = allowed, False
         self.storages: WeakKeyDictionary[torch.UntypedStorage, tuple[Origin, Contents]] = WeakKeyDictionary()
+        self.prepared: WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = WeakKeyDictionary()
+        """Most of these are gone by the time of `begin`, and need never be read."""
         self.sources: list[tuple[Origin, Contents]] = []
         """The inputs, and all that torch has computed: what a decoy might copy."""
         self.glue: Counter[str] = Counter()
@@ -95,6 +96,8 @@ class Ledger(Watcher):
 
     def begin(self, inputs: Iterable[object]) -> None:
         self.running = True
+        for storage, dtype in list(self.prepared.items()):
+            self.storages[storage] = Origin.GIVEN, Contents.of(storage, dtype)
         for tensor in _tensors(list(inputs)):
             self.other_bytes += _size(tensor)
             self.sources += self._note(tensor, Origin.GIVEN)
@@ -155,16 +158,19 @@ class Ledger(Watcher):
     def _note(self, tensor: Tensor, origin: Origin) -> list[tuple[Origin, Contents]]:
         if tensor.is_meta or not tensor.numel():
             return []
-        self.storages[tensor.untyped_storage()] = entry = origin, Contents.of(tensor)
+        storage = tensor.untyped_storage()
+        if not self.running:
+            self.prepared[storage] = tensor.dtype
+            return []
+        self.storages[storage] = entry = origin, Contents.of(storage, tensor.dtype)
         return [entry]
 
     def _origin(self, tensor: Tensor) -> Origin:
         if (entry := self.storages.get(tensor.untyped_storage())) is None:
             return Origin.GIVEN
         origin, before = entry
-        if (now := Contents.of(tensor)).checksum == before.checksum and (
-            now.size != before.size or now.copies(before)
-        ):
+        now = Contents.of(tensor.untyped_storage(), tensor.dtype)
+        if now.checksum == before.checksum and (now.size != before.size or now.copies(before)):
             return origin
         return min((origin for origin, source in self.sources if now.copies(source)), default=Origin.KERNEL)
 

@@ -69,7 +69,7 @@ class Operation:
     def inputs(self, shape: str, seed: int) -> Inputs:
         """The same seed gives the same inputs in any process on this device."""
         reseed(seed)
-        with self.blame(f"make_inputs({shape})"), torch.device(self.device):
+        with self.blame(f"make_inputs({shape})"), torch.device(self.device), _repeatable():
             inputs = self.definition.make_inputs(
                 **(self.shapes | self.check_shapes | self.hidden_shapes)[shape]
             )
@@ -89,7 +89,7 @@ class Operation:
 
     def replacements(self, inputs: Inputs, variation: str) -> Inputs:
         vary: Variation = self.variations.get(variation, lambda _: {})
-        with self.blame(f"the variation {variation}"), torch.device(self.device):
+        with self.blame(f"the variation {variation}"), torch.device(self.device), _repeatable():
             if variation in self.definition.VARIATIONS:
                 return dict(vary(inputs))
             return {name: like(inputs[name], x) for name, x in vary(self.variable(inputs)).items()}
@@ -131,6 +131,19 @@ class Operation:
             cause, *rest = describe(error).splitlines()
             place = f" ({rest[-1]})" if rest and rest[-1].startswith(TARGET_FILE) else ""
             raise InputError(f"target {self.name} is broken: {doing} failed: {cause}{place}") from error
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """On a GPU, a seed alone does not fix what `cumsum` gives, nor therefore what `multinomial` draws."""
+    # The public switch imports torch's compiler, which takes seconds.
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=True)
 
 
 def reseed(seed: int) -> None:

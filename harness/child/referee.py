@@ -1,8 +1,10 @@
 """Tasks: make the inputs again from their seed, and hold saved outputs against the reference."""
 
 import gc
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -23,13 +25,15 @@ _lender = Lender()
 
 
 def lend_tray(calls: Calls) -> Iterator[str | Tray]:
-    """With room for all the outputs, or as many as a third of the free memory holds."""
-    size = 0
+    """For as many of the cases as a third of the free memory holds, and at least two."""
+    sizes = []
     for case in calls.cases:
         yield str(case)
-        size += _output_bytes(_operation(calls), case.shape) * (3 if case.timed else 1)
+        sizes.append(_output_bytes(_operation(calls), case.shape) * (3 if case.timed else 1))
     torch.cuda.empty_cache()
-    if tray := _lender.lend(min(size, torch.cuda.mem_get_info()[0] // 3)):
+    most = torch.cuda.mem_get_info()[0] // 3
+    count = max(2, bisect_right(list(accumulate(sizes)), most))
+    if tray := _lender.lend(min(sum(sizes[:count]), most), count):
         yield tray
 
 

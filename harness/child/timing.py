@@ -15,6 +15,8 @@ from harness.evidence import Method, Timing
 CALLS = 30
 HEAD_START_CYCLES = 500_000
 """The card idles this long, so that it does not reach a call before the host has enqueued it."""
+LOAD_REPLAYS = 2
+"""Between timed calls. A kernel that brings the card to its power limit in service then does so here."""
 
 
 class Replay:
@@ -60,8 +62,19 @@ class Replay:
             return span_us(self.graph.replay)
         return span_us(lambda: setattr(self, "outputs", self.call()), fence=torch.cuda.synchronize)
 
-    def time(self, calls: int = CALLS) -> Timing:
-        return Timing.of([self.once() for _ in range(calls)], self.method)
+    def load_card(self) -> None:
+        """Keeps it busy while the host readies the next call. Bare calls leave it idle in service too."""
+        if self.graph:
+            for _ in range(LOAD_REPLAYS):
+                self.graph.replay()
+
+    def time(self, calls: int = CALLS, under_load: bool = False) -> Timing:
+        samples = []
+        for _ in range(calls):
+            if under_load:
+                self.load_card()
+            samples.append(self.once())
+        return Timing.of(samples, self.method)
 
     def wall_us(self, calls: int = 3) -> float:
         """The least that a direct call takes on the host's clock, host code and launches included."""
@@ -111,4 +124,8 @@ def _evictor() -> torch.Tensor:
 
 @cache
 def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+    """A blocking one, unlike torch's. A launch on the default stream then fails the capture, not slips by."""
+    handle = ctypes.c_void_p()
+    if status := cuda_driver().cuStreamCreate(ctypes.byref(handle), 0):
+        raise RuntimeError(f"cuStreamCreate gave error {status}")
+    return torch.cuda.ExternalStream(handle.value or 0)

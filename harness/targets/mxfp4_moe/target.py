@@ -76,22 +76,30 @@ def reference(
     down_bias: Tensor,
 ) -> Tensor:
     """The layer in float32."""
-    table = torch.tensor([*E2M1, *(-value for value in E2M1)], device=x.device)
-    out = torch.zeros(x.shape, device=x.device)
-    for e in topk_ids.unique().tolist():
-        token, slot = (topk_ids == e).nonzero(as_tuple=True)
+    table, out = byte_values(x.device), torch.zeros(x.shape, device=x.device)
+    experts, counts = topk_ids.unique(return_counts=True)
+    pairs = topk_ids.flatten().argsort(stable=True)
+    tokens = (pairs // topk_ids.shape[1]).split(counts.tolist())
+    shares = topk_weights.reshape(-1, 1)[pairs].split(counts.tolist())
+    for e, token, share in zip(experts.tolist(), tokens, shares, strict=True):
         both = x[token].float() @ dequantize(gate_up_blocks[e], gate_up_scales[e], table).T + gate_up_bias[e]
         gate, up = both[:, 0::2].clamp(max=LIMIT), both[:, 1::2].clamp(-LIMIT, LIMIT)
         activated = gate * torch.sigmoid(ALPHA * gate) * (up + 1)
         y = activated @ dequantize(down_blocks[e], down_scales[e], table).T + down_bias[e]
-        out.index_add_(0, token, y * topk_weights[token, slot, None])
+        out.index_add_(0, token, y * share)
     return out
 
 
+def byte_values(device: torch.device) -> Tensor:
+    """Each byte's two E2M1 values, low nibble first. They are held as one int64, to be looked up at once."""
+    values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=device, dtype=torch.float32)
+    return torch.stack((values.repeat(16), values.repeat_interleave(16)), dim=1).view(torch.int64).flatten()
+
+
 def dequantize(blocks: Tensor, scales: Tensor, table: Tensor) -> Tensor:
-    """Two E2M1 codes a byte, low nibble first; one E8M0 scale for each 32 values."""
-    codes = torch.stack((blocks & 15, blocks >> 4), dim=-1).view(*scales.shape, 32)
-    return (table[codes.int()] * torch.exp2(scales.float() - 127)[..., None]).flatten(-2)
+    """There is one E8M0 scale for each 32 values."""
+    values = table[blocks.int()].view(torch.float32).view(*scales.shape, 32)
+    return (values * torch.exp2(scales.float() - 127)[..., None]).flatten(-2)
 
 
 def compare(actual: Tensor, expected: Tensor) -> float:

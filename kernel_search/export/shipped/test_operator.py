@@ -18,6 +18,7 @@ from .operators import Operator, listed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TIMING_SEED = 0
+HEAD_START_CYCLES = 500_000
 
 
 class OperatorTest(unittest.TestCase):
@@ -74,7 +75,8 @@ class OperatorTest(unittest.TestCase):
             if shape not in self.description["retuned"]:
                 call = self.bound(self.kernel_inputs(shape, TIMING_SEED))
                 call()
-                now = _median_us(_capture(call)[0].replay if timing["method"] == "cuda_graph" else call)
+                in_graph = timing["method"] == "cuda_graph"
+                now = _median_us(_capture(call)[0].replay, 2) if in_graph else _median_us(call, 0)
                 with self.subTest(shape):
                     self.assertAlmostEqual(now / timing["median_us"], 1, delta=0.05)
 
@@ -130,10 +132,14 @@ def _capture(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     return graph, outputs
 
 
-def _median_us(call: Callable[[], Any]) -> float:
+def _median_us(call: Callable[[], Any], untimed: int) -> float:
+    """As it was logged: from a cold L2, and with untimed calls before each to keep the card loaded."""
     evictor = torch.ones(max(2**26, torch.cuda.get_device_properties().L2_cache_size), device="cuda")
     spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(30)]
     for start, end in spans:
+        for _ in range(untimed):
+            call()
+        torch.cuda._sleep(HEAD_START_CYCLES)
         evictor.sum()
         start.record()
         call()
