@@ -10,7 +10,7 @@ import time
 from harness.compile import compile_kernel
 from harness.evidence import Evidence
 from harness.jobs import Job
-from harness.promotion import Entrant, challenge
+from harness.promotion import Entrant, duel
 from harness.survey import choose_architecture, find_card, outline_target
 from harness.target import locate_target, read_target, shipped_kernels
 from harness.verify import interpret, measure
@@ -51,8 +51,13 @@ def main() -> None:
     if card:
         scores = [entrant.evidence.score_us for entrant in entrants]
         print(f"its scores differ by up to {max(scores) / min(scores) - 1:.2%}")
-        wins = sum(challenge(entrants[0], entrants[-1]).won for _ in range(options.duels))
-        print(f"promoted over itself in {wins} of {options.duels} duels")
+        duels = [duel(entrants[0], entrants[-1]) for _ in range(options.duels)]
+        if failures := [failure for d in duels if (failure := d.failure or d.incumbents_failure)]:
+            sys.exit(failures[0].message)
+        gains = [d.gain for d in duels]
+        if gains:
+            wins = sum(d.won for d in duels)
+            print(f"it beat itself in {wins} of {len(duels)} duels, at {min(gains):.4f} to {max(gains):.4f}x")
 
 
 if __name__ == "__main__":

@@ -3,15 +3,15 @@
 from harness.evidence import Baseline, Knobs, Trial
 from harness.jobs import Case, Job
 from harness.target import Target
-from harness.verify import REFEREE_TIMEOUT, run_timed
+from harness.verify import run_timed
 
 BASELINES = ("eager", "torch.compile")
 """Of the reference. A target may add its own."""
 
 
-def time_baseline(target: Target, name: str, seed: int) -> Baseline:
-    """Time it on the inputs that kernels get."""
-    outcome = run_timed("baselines.time_reference", (target, name, seed), Baseline, REFEREE_TIMEOUT)
+def time_baseline(target: Target, name: str, seed: int, timeout: float) -> Baseline:
+    """Time it on the inputs that kernels get, allowing `timeout` at each shape, as it holds the GPU meanwhile."""
+    outcome = run_timed("baselines.time_reference", (target, name, seed), Baseline, timeout)
     return Baseline(name=name, problem=outcome.failure.headline) if outcome.failure else outcome.results[0]
 
 

@@ -28,7 +28,7 @@ def interpret(job, build):
     return job.evidence(build, None, [ShapeResult(shape="n=1", knobs={}, error=0, tolerance=1)])
 
 
-def time_baseline(target, name, seed):
+def time_baseline(target, name, seed, timeout):
     return Baseline(name=name, timings={"n=1": timing(1000)})
 
 

@@ -67,7 +67,7 @@ class Workers(SimulatedWorkers):
     async def on_gpu(self, card, function, *arguments, using=()):
         return getattr(self, function.__name__)(*arguments)
 
-    def time_baseline(self, target, name, seed):
+    def time_baseline(self, target, name, seed, timeout):
         times = {"eager": (80, 1000), "torch.compile": (1000, 160)}[name]
         return Baseline(name=name, timings=dict(zip(SHAPES, map(simulated_gpu.timing, times), strict=True)))
 

@@ -108,9 +108,8 @@ async def time_baselines(search: Search) -> None:
             run.record(CardFound(card=search.card))
     for name in (*benchmark.BASELINES, *run.header.outline.baselines):
         if search.card and name not in run.baselines:
-            baseline = await search.workers.on_gpu(
-                search.card, benchmark.time_baseline, run.header.target, name, run.header.seed
-            )
+            arguments = run.header.target, name, run.header.seed, run.settings.timeout
+            baseline = await search.workers.on_gpu(search.card, benchmark.time_baseline, *arguments)
             run.record(BaselineTimed(baseline=baseline))
 
 

@@ -77,16 +77,13 @@ def reference(
 ) -> Tensor:
     """The layer in float32."""
     table, out = byte_values(x.device), torch.zeros(x.shape, device=x.device)
-    experts, counts = topk_ids.unique(return_counts=True)
-    pairs = topk_ids.flatten().argsort(stable=True)
-    tokens = (pairs // topk_ids.shape[1]).split(counts.tolist())
-    shares = topk_weights.reshape(-1, 1)[pairs].split(counts.tolist())
-    for e, token, share in zip(experts.tolist(), tokens, shares, strict=True):
+    for e in topk_ids.unique().tolist():
+        token, slot = (topk_ids == e).nonzero(as_tuple=True)
         both = x[token].float() @ dequantize(gate_up_blocks[e], gate_up_scales[e], table).T + gate_up_bias[e]
         gate, up = both[:, 0::2].clamp(max=LIMIT), both[:, 1::2].clamp(-LIMIT, LIMIT)
         activated = gate * torch.sigmoid(ALPHA * gate) * (up + 1)
         y = activated @ dequantize(down_blocks[e], down_scales[e], table).T + down_bias[e]
-        out.index_add_(0, token, y * share)
+        out.index_add_(0, token, y * topk_weights[token, slot, None])
     return out
 
 
