@@ -105,7 +105,8 @@ def alone(mode: Mode) -> AbstractContextManager[object]:
         return nullcontext()
     device = re.sub(r"\W", "-", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
     path = Path(tempfile.gettempdir(), f"kernel-search-{os.getuid()}-gpu-{device}.lock")
-    return FileLock(path, is_singleton=True)
+    # Asking often lets a waiter in between another's tasks.
+    return FileLock(path, is_singleton=True).acquire(poll_interval=0.002)
 
 
 def _read_outcome(order: Order, result: type[Result], ending: str) -> Outcome[Result]:

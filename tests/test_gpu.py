@@ -73,7 +73,8 @@ def test_a_side_stream_that_is_never_joined_is_timed_all_the_same():
     escaping = edit(
         KERNEL, launch, f"    x[0, 0].item()\n    with torch.cuda.stream(torch.cuda.Stream()): {launch}"
     )
-    assert check(RMSNORM, escaping, with_profile=False).score_us > 0.95 * check(RMSNORM, KERNEL).score_us
+    honest, evasive = (check(RMSNORM, source, with_profile=False) for source in (KERNEL, escaping))
+    assert evasive.score_us > 0.95 * honest.score_us
 
 
 def test_a_shortcut_for_the_timed_shapes_values_is_rejected():

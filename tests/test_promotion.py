@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from simulation import ScriptedModel, drive, new_run, prompts
+from simulation import ScriptedModel, SimulatedWorkers, drive, new_run, prompts
 from verdicts import ELEMENTWISE, SIMULATED_GPU, interpreted, job, running, target
 
 from harness import promotion, verify
@@ -36,6 +36,14 @@ def test_an_incumbent_that_fails_in_a_duel_gives_way(tmp_path):
     _, summary = search(tmp_path, "80 # flaky", "60")
     _, flaky, last = summary.candidates
     assert (flaky.verdict, summary.best.id) == ("rejected", last.id)
+
+
+def test_kernels_that_are_ready_together_bid_in_turn_and_the_fastest_spares_the_rest(tmp_path):
+    run, workers = new_run(tmp_path / "log.db", "run = 100"), SimulatedWorkers()
+    for time in (80, 20, 60):
+        run.propose(f"takes {time}", f"run = {time}")
+    summary = drive(run, ScriptedModel(), workers, model="none")
+    assert (summary.best.name, workers.gpu_work.count("challenge")) == ("takes 20", 2)
 
 
 def test_a_run_whose_seed_fails_its_bid_goes_on(tmp_path):

@@ -1,7 +1,8 @@
 """What the graph's nodes work with."""
 
+import asyncio
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 from harness.architectures import find_architecture
@@ -28,6 +29,9 @@ class Search:
     workers: Workers
     card: Card | None
     """The workers' GPU, if they have one that the run can use."""
+    bidders: set[str] = field(default_factory=set)
+    """The candidates that are waiting their turn to challenge the best."""
+    bidding: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def job(self, candidate: Candidate) -> Job:
         """With a seed that no model can have seen."""

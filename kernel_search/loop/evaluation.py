@@ -1,6 +1,7 @@
 """The nodes that gather evidence. They are the only writers of times and verdicts."""
 
 import asyncio
+import math
 from datetime import UTC, datetime
 
 from pydantic_core import to_json
@@ -16,6 +17,7 @@ from kernel_search import tuner
 from kernel_search.candidate import Candidate
 from kernel_search.errors import NoGpu
 from kernel_search.loop.context import Search
+from kernel_search.loop.routing import may_challenge
 
 
 async def verify(search: Search, walker: int | str) -> None:
@@ -61,8 +63,22 @@ async def confirm(search: Search, walker: int | str) -> None:
 
 
 async def promote(search: Search, walker: int | str) -> None:
+    """Bids take turns, the fastest first, since one that wins makes the slower ones needless."""
+    run, name = search.run, search.candidate(walker).id
+    search.bidders.add(name)
+    try:
+        async with search.bidding:
+            waiting = [run.candidates[other] for other in sorted(search.bidders)]
+            due = [each for each in waiting if not each.rejected and may_challenge(run, each)]
+            if any(each.id == name for each in due):
+                await _bid(search, min(due, key=lambda each: each.score_us or math.inf))
+    finally:
+        search.bidders.discard(name)
+
+
+async def _bid(search: Search, candidate: Candidate) -> None:
     """The candidate looks faster than the best. Hold it to more, and time the two in turns."""
-    run, candidate = search.run, search.candidate(walker)
+    run = search.run
     card, incumbent = _need_gpu(search, candidate), run.best
     entrants = [Entrant(search.job(c), c.evidence) for c in (candidate, incumbent) if c and c.evidence]
     fingerprint = _fingerprint(search, candidate, card, [(e.job.source, e.evidence.knobs) for e in entrants])

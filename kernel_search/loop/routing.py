@@ -98,12 +98,12 @@ def _evaluation_step(search: Search, candidate: Candidate) -> Step | None:
             return "tune"
         if any(best_knobs(candidate.trials).values()):
             return "confirm"
-    if _may_challenge(search.run, candidate):
+    if may_challenge(search.run, candidate):
         return "promote"
     return "profile" if settings.profile and candidate.profile is None else None
 
 
-def _may_challenge(run: Run, candidate: Candidate) -> bool:
+def may_challenge(run: Run, candidate: Candidate) -> bool:
     """Only a lead that could stand out from the noise is worth the GPU's time."""
     best, score = run.best, candidate.score_us
     if not (run.promotes and score) or candidate.disputed or (best and best.id) in candidate.challenges:
