@@ -1,7 +1,7 @@
 """The share of the time for which a GPU is leased, with four lanes. It needs a GPU, or a cluster with one.
 
 The kernels are real: a target's seed, changed just enough to be compiled anew. The replies are simulated and
-come at once, so that candidates are always waiting. The clock starts with the first of them.
+come at once, so that candidates are always waiting. The clock starts with the first lease for one.
 """
 
 import argparse
@@ -57,13 +57,14 @@ def main() -> None:
 
         workers.on_gpu = on_gpu_timed
         outline = outline_target(target, choose_architecture(None, card), None, 120)
-        run, model = new_run(Path(folder, "log.db"), seed, target, outline), Reseeder(seed)
+        run, model = new_run(Path(folder, "log.db"), None, target, outline), Reseeder(seed)
         drive(run, model, workers, card, lanes=4, max_minutes=options.minutes, max_candidates=10**6)
     counted = [(began, ended) for began, ended in leases if began > model.first_asked > 0]
     if not counted:
         raise SystemExit("no candidate was measured: give more --minutes")
-    span = max(ended for _, ended in counted) - model.first_asked
-    print(f"{card.name}: leased for {sum(b - a for a, b in counted) / span:.1%} of {span:.0f} s.")
+    span = max(ended for _, ended in counted) - min(began for began, _ in counted)
+    share = sum(ended - began for began, ended in counted) / span
+    print(f"{card.name}: leased for {share:.1%} of {span:.0f} s, in {len(counted)} leases.")
 
 
 if __name__ == "__main__":

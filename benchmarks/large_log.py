@@ -42,12 +42,15 @@ class Underway(Exception):
 
 
 class FirstStep:
+    at = 0.0
+
     def say(self, text: str) -> None: ...
 
     def happened(self, run: Run, event: Event) -> None: ...
 
     def doing(self, run: Run, walker: int | str, step: str | None) -> None:
         if isinstance(walker, int):
+            self.at = self.at or time.perf_counter()
             raise Underway
 
 
@@ -102,19 +105,22 @@ def measure(location: str, run_id: str) -> str:
         summary = summarise(Run(ExperimentLog(location, read_only=True), run_id))
         assert list(views.summary(summary)) and output.to_json(summary)
 
-    def resume() -> None:
+    def resume() -> float:
+        began, first_step = time.perf_counter(), FirstStep()
         run = Run(ExperimentLog(location), run_id)
         with suppress(Underway):
-            search.resume(
-                run, run.settings.model_copy(update={"model": "agent", "max_candidates": 10**6}), FirstStep()
-            )
+            settings = run.settings.model_copy(update={"model": "agent", "max_candidates": 10**6})
+            search.resume(run, settings, first_step)
+        assert first_step.at
+        return first_step.at - began
 
     log = ExperimentLog(location)
     busy = log.run_ids()[0]
     events = (Replied(request=str(time.time_ns()), model="agent", text="x" * 10_000) for _ in range(APPENDS))
     cuts = quantiles((1e3 * seconds(lambda e=event: log.append(busy, e, stint=1)) for event in events), n=100)
     appends = f"append {cuts[49]:.1f} ms, 99th percentile {cuts[98]:.1f} ms"
-    showing, resuming = (median(seconds(work) for _ in range(REPEATS)) for work in (show, resume))
+    showing = median(seconds(show) for _ in range(REPEATS))
+    resuming = median(resume() for _ in range(REPEATS))
     return f"{appends}; show {showing:.2f} s; resume {resuming:.2f} s"
 
 

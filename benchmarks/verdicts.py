@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--target", default="rmsnorm")
     parser.add_argument("--verdicts", type=int, default=5)
     parser.add_argument("--duels", type=int, default=50)
+    parser.add_argument("--no-new-process", action="store_true", help="skip the comparison with one")
     options = parser.parse_args()
     path, card = locate_target(options.target), find_card()
     target, arch = read_target(path), choose_architecture(None, card)
@@ -41,13 +42,15 @@ def main() -> None:
     began = time.perf_counter()
     entrants, seconds = zip(*(judge() for _ in range(options.verdicts)), strict=True)
     warm = (time.perf_counter() - began) / options.verdicts
-    command = [sys.executable, "-m", "kernel_search", "check", "--no-profile", "--target", path, kernel]
-    began = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
-    cold = time.perf_counter() - began
     print(f"{target.name} on {card.name if card else 'the interpreter, untimed'}")
-    print(f"a verdict on a compiled kernel: {statistics.median(seconds):.2f} s")
-    print(f"with the compile step: {warm:.2f} s, and in a new process {cold:.1f} s ({cold / warm:.1f}x)")
+    print(f"a verdict on a compiled kernel: {statistics.median(seconds):.2f} s, at most {max(seconds):.2f}")
+    print(f"with the compile step: {warm:.2f} s")
+    if not options.no_new_process:
+        command = [sys.executable, "-m", "kernel_search", "check", "--no-profile", "--target", path, kernel]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        cold = time.perf_counter() - began
+        print(f"in a new process: {cold:.1f} s ({cold / warm:.1f}x)")
     if card:
         scores = [entrant.evidence.score_us for entrant in entrants]
         print(f"its scores differ by up to {max(scores) / min(scores) - 1:.2%}")

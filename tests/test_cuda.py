@@ -1,4 +1,4 @@
-"""CUDA C++ through the real NVRTC, and other vendors' and generations' chips. Nothing here runs on one."""
+"""CUDA C++ through the real NVRTC, and other vendors' and generations' chips."""
 
 import ctypes
 import os
@@ -16,6 +16,7 @@ from verdicts import ELEMENTWISE, job, running, target
 from harness import binaries
 from harness.check import check
 from harness.compile import compile_kernel
+from harness.target import Target
 
 IN_CUDA = (EXAMPLE / "kernels" / "in_cuda.py").read_text()
 HOPPER = r'''
@@ -47,6 +48,61 @@ def run(x, w, shared=65536):
     )
     return out
 '''
+
+NARROW_PRODUCT = Target(
+    name="narrow",
+    source="""
+import torch
+SHAPES, CHECK_SHAPES = [{"rows": 4096}], [{"rows": 70}]
+def make_inputs(rows): return {"a": torch.randn(rows, 64).bfloat16(), "b": torch.randn(8, 64).bfloat16()}
+def reference(a, b): return a.float() @ b.float().T
+""",
+)
+BY_TMA_AND_WGMMA = r'''
+import torch
+from harness.cuda import CudaKernel, tensor_map
+product = CudaKernel(r"""
+struct alignas(64) TensorMap { char bytes[128]; };
+__device__ void fetch(const TensorMap& map, int row, unsigned to, unsigned barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];" :: "r"(to), "l"(&map), "r"(0), "r"(row), "r"(barrier) : "memory");
+}
+__device__ unsigned long long swizzled(unsigned at) {
+    return (at & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
+extern "C" __global__
+void product(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, float2* out, int rows) {
+    extern __shared__ char shared[];
+    const unsigned left = __cvta_generic_to_shared(shared) + 1023 & ~1023, right = left + 8192;
+    const unsigned barrier = right + 1024;
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (threadIdx.x == 0) {
+        asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;"
+                     "mbarrier.arrive.expect_tx.shared.b64 _, [%0], 9216;" :: "r"(barrier) : "memory");
+        fetch(a, 64 * blockIdx.x, left, barrier);
+        fetch(b, 0, right, barrier);
+    }
+    __syncthreads();
+    asm volatile("{ .reg .pred full; again: mbarrier.try_wait.parity.shared.b64 full, [%0], 0;"
+                 "@!full bra again; }" :: "r"(barrier) : "memory");
+    float4 d = {};
+    for (int bytes = 0; bytes < 128; bytes += 32)
+        asm volatile("wgmma.fence.sync.aligned;"
+                     "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0,%1,%2,%3}, %4, %5, 1, 1, 1, 0, 0;"
+                     "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+                     : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)
+                     : "l"(swizzled(left + bytes)), "l"(swizzled(right + bytes)) : "memory");
+    const int row = 64 * blockIdx.x + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    if (row < rows) out[4 * row + threadIdx.x % 4] = {d.x, d.y};
+    if (row + 8 < rows) out[4 * (row + 8) + threadIdx.x % 4] = {d.z, d.w};
+}
+""", "product")
+def run(a, b):
+    out = a.new_empty(len(a), 8, dtype=torch.float32)
+    maps = tensor_map(a, (64, 64), swizzle=128), tensor_map(b, (8, 64), swizzle=128)
+    product[-(-len(a) // 128) * 2, 128](*maps, out, len(a), shared_bytes=11264, cluster=2, dependent=True)
+    return out
+'''  # noqa: E501
 
 
 def build(operation, source, **knobs):
@@ -80,6 +136,19 @@ def test_each_knob_setting_has_a_binary_that_is_built_once_and_can_travel():
     built = cubin.stat().st_mtime_ns
     assert build(RMSNORM, IN_CUDA, THREADS=128) == one
     assert cubin.stat().st_mtime_ns == built
+
+
+def test_a_whole_product_by_tma_and_wgmma_compiles():
+    (kernel,) = build(NARROW_PRODUCT, BY_TMA_AND_WGMMA).kernels
+    assert {"tensor cores", "async copies"} <= set(kernel.features)
+
+
+@pytest.mark.gpu
+def test_on_hopper_a_product_by_tma_and_wgmma_passes_and_is_timed(card):
+    if card.arch != "sm_90":
+        pytest.skip("only Hopper has wgmma")
+    evidence = check(NARROW_PRODUCT, BY_TMA_AND_WGMMA, with_profile=False)
+    assert (evidence.failure, evidence.timings["rows=4096"].method) == (None, "cuda_graph")
 
 
 def test_wgmma_and_tma_are_found_in_the_machine_code():

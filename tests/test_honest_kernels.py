@@ -40,6 +40,12 @@ HOST_CODE = {
         "torch.cuda.current_stream().wait_event(side.record_event())",
         "return out",
     ),
+    "launches as a dependent of the last launch": edit(
+        edit(ELEMENTWISE, "    x, w = tl", "    gdc_wait(); gdc_launch_dependents()\n    x, w = tl"),
+        "(x, w, out, len(x))",
+        "(x, w, out, len(x), launch_pdl=True)",
+    )
+    + "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
     "reads a value on the host": running("x.sum().item()", "return product(x, w)"),
     "prints what looks like a report": running("""print('{"kind": "done"}')""", "return product(x, w)"),
     "has a tuple for a knob": edit(ELEMENTWISE, "run(x, w)", "run(x, w, T=(1, 2))")

@@ -4,6 +4,7 @@ It holds bfloat16 in numpy's uint16, and so does integer arithmetic on the bits 
 Holding it in ml_dtypes' bfloat16 makes arithmetic and rounding right.
 """
 
+import sys
 from typing import Any, NoReturn
 
 import ml_dtypes
@@ -73,6 +74,9 @@ def repair_interpreter() -> None:
     interpreter._patch_lang_tensor = tensor_with_index
     interpreter.InterpreterBuilder.get_bf16 = _constant
     jit.JITFunction.run = _refuse
+    # Launches here run one after another, so a dependent one has nothing to wait for.
+    for module in (tl.extra.cuda, sys.modules["triton.language.extra.cuda"]):  # Triton loads it twice.
+        module.gdc_wait = module.gdc_launch_dependents = lambda: None
     numpy.seterr(all="ignore")
 
 

@@ -58,7 +58,8 @@ class OperatorTest(unittest.TestCase):
         if any(timing["method"] != "cuda_graph" for timing in self.timings.values()):
             self.skipTest("this kernel cannot be captured")
         inputs = self.kernel_inputs(self.first)
-        graph, outputs = _capture(self.bound(inputs))
+        call = self.bound(inputs)  # It holds the prepared weights, which the graph goes on reading.
+        graph, outputs = _capture(call)
         for name, value in self.inputs(self.first, seed=1).items():
             if name not in self.operator.constants and isinstance(value, Tensor):
                 if value.shape != inputs[name].shape:
