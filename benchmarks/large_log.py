@@ -5,6 +5,7 @@ measurement of the run is replaced by a real one of mxfp4_moe, with its 16 shape
 """
 
 import argparse
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -106,6 +107,7 @@ def measure(location: str, run_id: str) -> str:
         assert list(views.summary(summary)) and output.to_json(summary)
 
     def resume() -> float:
+        gc.collect()  # The runs that were loaded before are no part of this one's start.
         began, first_step = time.perf_counter(), FirstStep()
         run = Run(ExperimentLog(location), run_id)
         with suppress(Underway):

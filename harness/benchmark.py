@@ -10,7 +10,7 @@ BASELINES = ("eager", "torch.compile")
 
 
 def time_baseline(target: Target, name: str, seed: int, timeout: float) -> Baseline:
-    """Time it on the inputs that kernels get, allowing `timeout` at each shape, as it holds the GPU meanwhile."""
+    """Time it on the inputs that kernels get. It holds the GPU, and so has only `timeout` for each shape."""
     outcome = run_timed("baselines.time_reference", (target, name, seed), Baseline, timeout)
     return Baseline(name=name, problem=outcome.failure.headline) if outcome.failure else outcome.results[0]
 
