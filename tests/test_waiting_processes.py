@@ -10,7 +10,7 @@ from harness import sandbox, verify
 from harness.child.blame import Rejection
 from harness.child.handover import Handover
 from harness.errors import MachineError
-from harness.jobs import Calls
+from harness.jobs import Calls, Tray
 
 
 @pytest.fixture
@@ -71,6 +71,14 @@ def test_a_referee_that_dies_in_a_check_is_the_machines_fault_and_is_replaced(wa
         interpreted(fragile, ELEMENTWISE)
     (tmp_path / "now").unlink()
     assert interpreted(fragile, ELEMENTWISE).failure is None
+
+
+def test_a_tray_that_is_lost_with_its_referee_is_not_blamed_on_the_kernel(monkeypatch):
+    lost = Tray(handle="", size=1, cases=99)
+    monkeypatch.setattr(verify, "_with_tray", lambda calls: calls.model_copy(update={"tray": lost}))
+    unshared = target(extra="from harness.child import execute; execute.borrow = lambda tray: None")
+    with pytest.raises(MachineError, match="was lost"):
+        interpreted(unshared, ELEMENTWISE)
 
 
 def test_waiting_processes_end_with_their_server(waiting):

@@ -76,7 +76,7 @@ def repair_interpreter() -> None:
     jit.JITFunction.run = _refuse
     # Launches here run one after another, so a dependent one has nothing to wait for.
     for module in (tl.extra.cuda, sys.modules["triton.language.extra.cuda"]):  # Triton loads it twice.
-        module.gdc_wait = module.gdc_launch_dependents = lambda: None
+        vars(module).update(gdc_wait=lambda: None, gdc_launch_dependents=lambda: None)
     numpy.seterr(all="ignore")
 
 

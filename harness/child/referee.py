@@ -16,7 +16,7 @@ from harness.child.feed import Feed
 from harness.child.handover import Handover, Lender, room
 from harness.child.operation import Inputs, Operation
 from harness.child.stand_in import stand_in
-from harness.errors import InputError
+from harness.errors import InputError, MachineError
 from harness.evidence import ShapeResult, Timing
 from harness.jobs import Called, Calls, Case, Tray
 from harness.target import Target
@@ -39,6 +39,8 @@ def lend_tray(calls: Calls) -> Iterator[str | Tray]:
 
 def check_calls(calls: Calls, called: list[Called]) -> Iterator[str | ShapeResult]:
     """A varied case has a result only if the reference is finite there."""
+    if called and calls.tray and _lender.memory is None:
+        raise MachineError("the referee's process was lost, and the kernel's outputs with it")
     with stand_in(calls.job.arch, calls.device):
         try:
             yield from _Referee(_operation(calls), calls).check(called)

@@ -72,7 +72,7 @@ def _carry_out(order: Order, waiting: dict[Role, Fork]) -> Overrun | int:
 
 
 def _ready_child(order: Order, waiting: Fork | None) -> Fork:
-    """One that cannot get ready gives way to one that has not tried, and will say what is wrong."""
+    """Failing the one that waits, a new one. It starts CUDA within its task, and can report what is wrong."""
     if waiting and waiting.subject == order.subject and waiting.is_ready(MOST_STARTING):
         return waiting
     if waiting:
