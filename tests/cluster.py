@@ -21,12 +21,14 @@ RAY = Path(sys.executable).with_name("ray")
 CARD = "simulated sm_90"
 # Under the switch that keeps Ray on loopback, `ray start` makes only heads.
 JOIN = """
-import signal, sys
+import os, signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 resources = dict(num_cpus=0, num_gpus=1, object_store_memory=2**27)
 ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=int(sys.argv[2]))
-node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **resources, **ports))
+# In the head's folder, it would delete a job's files from under the driver, to unpack them again.
+place = dict(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", temp_dir=os.environ["TMPDIR"])
+node = Node(RayParams(**place, **resources, **ports))
 print("Ray runtime started")
 signal.pause()
 """

@@ -90,6 +90,7 @@ def test_a_batch_runs_as_a_ray_job(listing, tmp_path):
             done.stdout + done.stderr
         )
         assert "measure" in node.work
+        assert list(node.folder.glob("session_*/runtime_resources/working_dir_files/*/night.yaml"))
 
 
 def test_each_run_gets_an_even_share_of_what_is_left(monkeypatch):
