@@ -75,6 +75,6 @@ def command(*arguments):
 
 def call(*arguments, cwd=None):
     """The command with --json, in a process of its own: its exit status and its output."""
-    done = subprocess.run(command(*arguments, "--json"), capture_output=True, text=True, cwd=cwd, timeout=900)
+    done = subprocess.run(command(*arguments, "--json"), capture_output=True, text=True, cwd=cwd, timeout=500)
     assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, json.loads(done.stdout)

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from harness.child.blame import Rejection, blame_kernel
 from harness.child.compare import as_outputs
+from harness.child.stand_in import ALIGNMENT
 from harness.child.timing import cuda_driver
 from harness.jobs import Calls, Tray
 
-ALIGNMENT = 512
 LAZY_PEER_ACCESS = 1
 
 

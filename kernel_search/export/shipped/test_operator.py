@@ -19,6 +19,7 @@ from .operators import Operator, listed
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TIMING_SEED = 0
 HEAD_START_CYCLES = 500_000
+LOAD_REPLAYS = 2
 
 
 class OperatorTest(unittest.TestCase):
@@ -77,7 +78,7 @@ class OperatorTest(unittest.TestCase):
                 call = self.bound(self.kernel_inputs(shape, TIMING_SEED))
                 call()
                 in_graph = timing["method"] == "cuda_graph"
-                now = _median_us(_capture(call)[0].replay, 2) if in_graph else _median_us(call, 0)
+                now = _median_us(_capture(call)[0].replay, LOAD_REPLAYS) if in_graph else _median_us(call, 0)
                 with self.subTest(shape):
                     self.assertAlmostEqual(now / timing["median_us"], 1, delta=0.05)
 
