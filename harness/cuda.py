@@ -40,6 +40,7 @@ class CudaBinary:
     ptx: str
     parameters: tuple[tuple[str, int], ...]
     """Each one's kind in PTX (f for floating), and its size."""
+    log: str
 
 
 @dataclass(frozen=True)
@@ -137,19 +138,19 @@ def _build(source: str, name: str, prelude: str, capability: tuple[int, int]) ->
     store = get_cache_manager(
         hashlib.sha256(repr([text, arch, nvrtc.nvrtcVersion()[1:]]).encode()).hexdigest()
     )
-    if not store.get_file("kernel.ptx"):
-        cubin, ptx = _compile(text, arch)
-        store.put(cubin, "kernel.cubin")
-        store.put(ptx, "kernel.ptx")
+    if not (store.get_file("kernel.log") and store.get_file("kernel.ptx")):
+        for suffix, data in zip(("cubin", "log", "ptx"), _compile(text, arch), strict=True):
+            store.put(data, f"kernel.{suffix}")
     assembly = Path(store.get_file("kernel.ptx")).read_text()
     if (entry := re.search(rf"\.entry {re.escape(name)}\(([^)]*)\)", assembly)) is None:
         raise CudaCompileError(f'the source has no extern "C" __global__ function named {name}')
     declared = re.findall(r"\.param.*?\.([usfb])(\d+)\b[^\[\n]*(?:\[(\d+)\])?", entry[1])
     parameters = tuple((kind, int(bits) // 8 * int(count or 1)) for kind, bits, count in declared)
-    return CudaBinary(name, Path(store.get_file("kernel.cubin")), assembly, parameters)
+    log = Path(store.get_file("kernel.log")).read_text(errors="replace")
+    return CudaBinary(name, Path(store.get_file("kernel.cubin")), assembly, parameters, log)
 
 
-def _compile(text: str, arch: str) -> tuple[bytes, bytes]:
+def _compile(text: str, arch: str) -> tuple[bytes, bytes, bytes]:
     headers = filter(None, map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl")))
     options = [f"--gpu-architecture={arch}", "--std=c++20", *(f"--include-path={path}" for path in headers)]
     program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))
@@ -160,10 +161,12 @@ def _compile(text: str, arch: str) -> tuple[bytes, bytes]:
         return data
 
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
-            log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise CudaCompileError(log[max(0, log.rfind("\n", 0, log.find("error"))) :].strip())
-        return read("CUBIN"), read("PTX").rstrip(b"\0")
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = read("ProgramLog").rstrip(b"\0")
+        if failed:
+            first = re.search(rb"(?m)^.*\b(error|fatal)\b[^:\n]*:", log)
+            raise CudaCompileError(log[first.start() if first else 0 :].decode(errors="replace").strip())
+        return read("CUBIN"), log, read("PTX").rstrip(b"\0")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

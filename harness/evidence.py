@@ -84,6 +84,8 @@ class CompiledKernel(Record):
     """Instructions that can overwrite the register operand of a wgmma in flight."""
     features: tuple[Feature, ...] | None = None
     """The kinds of instruction that its machine code has, if that was read: it is at the last timed shape."""
+    remarks: tuple[str, ...] = ()
+    """Where ptxas says that it made slower code than was written, or ignored a directive."""
 
 
 class Build(Record):
@@ -100,6 +102,10 @@ class Build(Record):
     failure: Failure | None = None
     cache_entries: list[str] = Field([], exclude_if=lambda entries: not entries)
     """The folders of Triton's cache that hold the kernels. They are no part of the evidence."""
+
+    @property
+    def remarks(self) -> list[str]:
+        return list(dict.fromkeys(remark for kernel in self.kernels for remark in kernel.remarks))
 
 
 class Timing(Record):

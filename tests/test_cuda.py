@@ -131,7 +131,7 @@ def test_each_knob_setting_has_a_binary_that_is_built_once_and_can_travel():
     assert (one.kernels[0].warps, other.kernels[0].warps) == (4, 32)
     assert one.cache_entries != other.cache_entries
     (files,) = binaries.pack(one.cache_entries).values()
-    assert files.keys() == {"kernel.cubin", "kernel.ptx"}
+    assert files.keys() == {"kernel.cubin", "kernel.log", "kernel.ptx"}
     cubin = binaries.cache_folder() / one.cache_entries[0] / "kernel.cubin"
     built = cubin.stat().st_mtime_ns
     assert build(RMSNORM, IN_CUDA, THREADS=128) == one
@@ -149,6 +149,25 @@ def test_on_hopper_a_product_by_tma_and_wgmma_passes_and_is_timed(card):
         pytest.skip("only Hopper has wgmma")
     evidence = check(NARROW_PRODUCT, BY_TMA_AND_WGMMA, with_profile=False)
     assert (evidence.failure, evidence.timings["rows=4096"].method) == (None, "cuda_graph")
+
+
+def test_what_ptxas_says_of_slower_code_is_kept_also_from_the_cache():
+    assert build(target(), HOPPER).remarks == []
+    source = edit(
+        HOPPER, "    float4 d =", '    asm volatile("setmaxnreg.inc.sync.aligned.u32 64;");\n    float4 d ='
+    )
+    for _ in range(2):
+        (remark,) = build(target(), source).remarks
+        assert "'setmaxnreg' ignored" in remark
+
+
+def test_a_fatal_error_of_ptxas_leads_with_its_cause():
+    sums = ",".join(f"d{i}" for i in range(128))
+    source = edit(HOPPER, "void tile(", "__launch_bounds__(1024, 1) void tile(")
+    source = edit(source, '"wgmma.fence', '".reg .f32 d<128>; wgmma.fence')
+    source = edit(source, "m64n8k16.f32.bf16.bf16 {%0,%1,%2,%3}", f"m64n256k16.f32.bf16.bf16 {{{sums}}}")
+    source = edit(source, 'aligned 0;"', 'aligned 0; mov.f32 %0, d0;"')
+    assert "Insufficient registers (64)" in build(target(), source).failure.headline
 
 
 def test_wgmma_and_tma_are_found_in_the_machine_code():

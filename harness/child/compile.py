@@ -107,10 +107,9 @@ class _Launches:
 
     def cuda(self, binary: "CudaBinary", launch: "CudaLaunch", arguments: list[bytes]) -> None:
         warps = -(-math.prod(launch.block) // 32)
-        self.kernels.append(
-            resources.of_cubin(
-                binary.name, binary.cubin, binary.ptx, warps, launch.shared_bytes, self.disassemble
-            )
+        found = resources.of_cubin(
+            binary.name, binary.cubin, binary.ptx, warps, launch.shared_bytes, self.disassemble
         )
+        self.kernels.append(found.model_copy(update={"remarks": resources.remarks(binary.log)}))
         self.entries.add(binary.cubin.parent.name)
         self.compilers.add("NVRTC")

@@ -14,6 +14,7 @@ from harness.evidence import CompiledKernel
 from harness.sass import features, operand_races
 
 MMA = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*")
+REMARK = re.compile(r"^ptxas [^:\n]*: (.*(?:Performance Loss|ignored).*)", re.MULTILINE)
 REGISTER_OPERAND = re.compile(r"wgmma\.mma_async[^;]*\},\s*\{")
 
 
@@ -50,6 +51,10 @@ def of_cubin(
         operand_races=operand_races(sass) if may_race else 0,
         features=features(sass) if sass else None,
     )
+
+
+def remarks(log: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(REMARK.findall(log)))
 
 
 def _machine_code(name: str, cubin: Path) -> str:

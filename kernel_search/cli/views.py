@@ -30,6 +30,7 @@ def evidence(found: Evidence, operation: str) -> Iterator[Block]:
     if found.failure:
         yield from found.failure.message.splitlines()[1:]
     yield from found.build.notes
+    yield from (f"ptxas remarks: {remark}" for remark in found.build.remarks)
     if found.variations:
         yield f"It was also right under these variations of the inputs: {', '.join(found.variations)}."
     if found.build.glue_share:
