@@ -1,4 +1,6 @@
-"""A real Ray cluster on loopback. Each node has folders of its own, and its GPU is simulated."""
+"""A real Ray cluster on loopback. Each node has folders of its own, and its GPU is simulated
+unless the cluster is told otherwise.
+"""
 
 import os
 import shutil
@@ -17,7 +19,7 @@ from kernel_search.run import Run
 from kernel_search.workers.local import offline_environment
 
 TESTS = Path(__file__).parent
-RAY = Path(sys.executable).with_name("ray")
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 CARD = "simulated sm_90"
 # Under the switch that keeps Ray on loopback, `ray start` makes only heads.
 JOIN = """
@@ -37,9 +39,12 @@ signal.pause()
 class Node:
     def __init__(self, cluster, arguments, card="", **environment):
         self.folder = Path(tempfile.mkdtemp(dir=cluster.folder))
-        environment |= {"SIMULATED_CARD": card, "TMPDIR": str(self.folder)}
-        environment |= {"TRITON_CACHE_DIR": str(self.folder / "cache"), "CUDA_VISIBLE_DEVICES": "0"}
-        environment["PYTHONPATH"] = f"{TESTS / 'simulated_node'}:{TESTS}:{cluster.environment['PYTHONPATH']}"
+        environment |= {"TMPDIR": str(self.folder), "TRITON_CACHE_DIR": str(self.folder / "cache")}
+        if cluster.simulated:
+            path = f"{TESTS / 'simulated_node'}:{TESTS}:{cluster.environment['PYTHONPATH']}"
+            environment |= {"SIMULATED_CARD": card, "CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": path}
+        elif not card:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
         with (output := self.folder / "output").open("w") as file:
             self.process = psutil.Popen(
                 arguments,
@@ -80,7 +85,8 @@ class Node:
 class Cluster:
     """The head has one CPU and no GPU; the nodes that join it, a GPU and no CPU."""
 
-    def __init__(self, *head_options):
+    def __init__(self, *head_options, simulated=True):
+        self.simulated = simulated
         self.head_options = head_options or ["--include-dashboard=false"]
 
     def __enter__(self):
@@ -93,7 +99,7 @@ class Cluster:
             "--max-worker-port=0",
             f"--dashboard-agent-listen-port={free_port()}",
         ]
-        self.head = Node(self, [RAY, "start", "--block", *options, *self.head_options])
+        self.head = Node(self, [*RAY, "start", "--block", *options, *self.head_options])
         return self
 
     def __exit__(self, *_):
@@ -113,7 +119,7 @@ class Cluster:
         with said.open("w") as file:
             driver = psutil.Popen(
                 [*prefix, *command(*arguments, "--ray", self.address, "--json")],
-                env=os.environ | self.environment,
+                env=os.environ | self.environment | {"CUDA_VISIBLE_DEVICES": ""},
                 stdout=subprocess.PIPE,
                 stderr=file,
             )

@@ -75,7 +75,7 @@ def test_a_batch_runs_as_a_ray_job(listing, tmp_path):
     with Cluster("--include-dashboard=true", f"--dashboard-port={(port := free_port())}") as cluster:
         node = cluster.join()
         submit = [
-            RAY,
+            *RAY,
             "job",
             "submit",
             f"--address=http://127.0.0.1:{port}",

@@ -47,6 +47,14 @@ def test_a_shortcut_that_is_taken_only_in_the_graph_is_rejected(shortcut, kind, 
     assert (failure.kind, failure.where) == (kind, where)
 
 
+def test_a_brief_kernel_is_captured_many_times_and_a_shortcut_in_a_later_capture_is_rejected(card):
+    above = "import itertools; CAPTURES = itertools.count()"
+    cheats = "torch.cuda.is_current_stream_capturing() and next(CAPTURES) >= 10"
+    source = running(f"return x.clone() if {cheats} else product(x, w)", above=above)
+    failure = measured(card, target(), source).failure
+    assert (failure.kind, failure.where) == ("wrong_output", "n=2048, in the timed calls")
+
+
 def test_an_illegal_access_costs_only_its_own_knob_setting(card):
     source = edit(KERNEL, "BLOCK: tl.constexpr", "BLOCK: tl.constexpr, SLIP: tl.constexpr")
     source = edit(

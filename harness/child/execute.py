@@ -3,7 +3,7 @@
 import math
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -22,6 +22,9 @@ from harness.child.operation import Inputs, Operation, reseed
 from harness.child.stand_in import stand_in
 from harness.child.timing import CALLS, Replay
 from harness.jobs import Called, Calls, Case
+
+BRIEF_US, MOVABLE_BYTES, CALLS_AT_A_PLACE = 50, 2**26, 2
+"""Where its tensors lie can add 0.8 us to a call, so a brief one on small inputs is timed at many places."""
 
 
 def make_calls(calls: Calls, in_graph: bool = False) -> Iterator[str | Called]:
@@ -75,22 +78,20 @@ class _Caller:
         self.slots, self.input_guards = {}, {}
         feed = Feed(self.operation, self.calls.job, case.shape)
         inputs, ledger = self._draw(case), Ledger(definition.LIBRARY_CALLS)
-        watch = LibraryWatch(definition.LIBRARY_CALLS)
+        movable = in_graph and _size(inputs.values()) <= MOVABLE_BYTES
         with blame_kernel():
             call = self._prepare_within_limit(inputs, case, ledger)
             self._first_call(index, call, inputs, Guard(), ledger)
-            # What a graph cannot take in later, such as a scalar or another size, it must be captured with.
-            refill(inputs, {n: like(x, x.clone()) if torch.is_tensor(x) else x for n, x in feed.base.items()})
-            call(inputs)
-            try:
-                replay = Replay(lambda: call(inputs), in_graph, watch)
-            except Rejection as rejection:
-                if definition.REQUIRE_GRAPH and rejection.failure.kind == "unsupported":
-                    raise Rejection("contract", str(rejection)) from rejection
-                raise
+            replays = [self._capture(call, inputs, feed, in_graph)]
         samples: list[float] = []
         for number in range(CALLS):
-            values = feed.values(number)
+            if movable and samples and min(samples) < BRIEF_US and number % CALLS_AT_A_PLACE == 0:
+                # The earlier replays still hold their memory, so all of this one's lies elsewhere.
+                inputs = self._draw(case)
+                with blame_kernel():
+                    call = self.kernel.bind(self.kernel.prepare(inputs, case.knobs), case.knobs)
+                    replays.append(self._capture(call, inputs, feed, in_graph))
+            replay, values = replays[-1], feed.values(number)
             with blame_kernel():
                 replay.load_card()
                 replay.poison_outputs()
@@ -101,9 +102,21 @@ class _Caller:
         with blame_kernel():
             self.handover.put(fastest, index, "fastest")
             self.handover.put(replay.outputs, index, "last")
-            with watch:  # Direct calls cannot be watched while they are timed.
+            with LibraryWatch(definition.LIBRARY_CALLS):  # Direct calls cannot be watched while timed.
                 call(inputs)
             return Called(samples=samples, method=replay.method, wall_us=replay.wall_us())
+
+    def _capture(self, call: Call, inputs: Inputs, feed: Feed, in_graph: bool) -> Replay:
+        definition = self.operation.definition
+        # What a graph cannot take in later, such as a scalar or another size, it must be captured with.
+        refill(inputs, {n: like(x, x.clone()) if torch.is_tensor(x) else x for n, x in feed.base.items()})
+        call(inputs)
+        try:
+            return Replay(lambda: call(inputs), in_graph, LibraryWatch(definition.LIBRARY_CALLS))
+        except Rejection as rejection:
+            if definition.REQUIRE_GRAPH and rejection.failure.kind == "unsupported":
+                raise Rejection("contract", str(rejection)) from rejection
+            raise
 
     def _draw(self, case: Case) -> Inputs:
         inputs = self.operation.draw(case, self.calls.job.seed)
@@ -113,7 +126,7 @@ class _Caller:
     def _prepare_within_limit(self, inputs: Inputs, case: Case, ledger: Ledger) -> Call:
         """Prepare the kernel, and drop the constants from `inputs` to see how much memory it holds on to."""
         constants, limit = self.kernel.constants, self.operation.definition.PREPARED_LIMIT
-        size = sum(inputs[name].nbytes for name in constants if torch.is_tensor(inputs[name]))
+        size = _size(inputs[name] for name in constants)
         others = torch.cuda.memory_allocated() - size
         with ledger:
             state = self.kernel.prepare(inputs, case.knobs)
@@ -142,6 +155,10 @@ class _Caller:
                 raise Rejection("contract", f"run changed its input {name}")
         if not self.calls.cases[index].variation:
             ledger.check_origin(outputs)
+
+
+def _size(values: Iterable[object]) -> int:
+    return sum(value.numel() * value.itemsize for value in values if torch.is_tensor(value))
 
 
 def _bytes(tensor: Tensor) -> Tensor:
