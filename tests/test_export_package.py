@@ -314,6 +314,28 @@ def test_a_cuda_kernel_brings_its_launcher(tmp_path):
     as_user(tmp_path, the_cuda_kernel_compiles_with_its_own_launcher)
 
 
+def stored_weights_are_viewed_and_still_watched():
+    import rmsnorm_kernel as package
+
+    warnings.simplefilter("error", package.FallbackWarning)
+    x, stored = torch.randn(4, 64), torch.randn(4, 16)
+    expected, layer = package.target.reference(x, stored.flatten()), package.prepare(stored)
+    assert package.why_fallback(x, stored) is None
+    for out in (layer(x), torch.compile(package.rmsnorm, fullgraph=True, backend="aot_eager")(x, stored)):
+        torch.testing.assert_close(out, expected)
+    stored.mul_(2)
+    with pytest.warns(package.UnpreparedWarning):
+        torch.testing.assert_close(layer(x), 2 * expected)
+
+
+def test_constants_are_taken_in_the_shape_in_which_they_are_stored(tmp_path):
+    viewing = TWO_SHAPES.model_copy(
+        update={"source": TWO_SHAPES.source + "VIEWS = {'weight': torch.flatten}"}
+    )
+    export_kernel(log=write_log(tmp_path / "log.db", viewing), out=tmp_path)
+    as_user(tmp_path, stored_weights_are_viewed_and_still_watched)
+
+
 def the_expert_layer_knows_its_range():
     import mxfp4_moe_kernel as package
     from mxfp4_moe_kernel.operators import _layout
@@ -342,6 +364,18 @@ def test_the_real_log_is_exported(tmp_path):
     assert "OK (skipped=3)" in own_test(site, "mxfp4_moe_kernel")
 
 
+def a_checkpoints_tensors_go_to_the_kernel():
+    import mxfp4_moe_kernel as package
+
+    warnings.simplefilter("error", package.FallbackWarning)
+    with torch.device("cuda"):
+        inputs = package.target.make_inputs(tokens=300, experts=32)
+    stored = {n: x.unflatten(2, (90, 16)) if n.endswith("blocks") else x for n, x in inputs.items()}
+    layer = package.prepare(*list(stored.values())[3:])
+    out = layer(*list(stored.values())[:3])
+    assert package.target.compare(out, package.target.reference(**inputs)) < 1e-2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", [EXAMPLE, "mxfp4_moe"], ids=["rmsnorm", "mxfp4_moe"])
 def test_on_a_gpu_it_is_right_in_cuda_graphs_and_takes_the_logged_time(tmp_path, target):
@@ -351,6 +385,8 @@ def test_on_a_gpu_it_is_right_in_cuda_graphs_and_takes_the_logged_time(tmp_path,
     site = install(tmp_path / "out", tmp_path / "site")
     with sandbox.alone("gpu"):
         assert own_test(site, done["package"], interpret=False).endswith("\nOK\n")
+        if target == "mxfp4_moe":
+            as_user(site, a_checkpoints_tensors_go_to_the_kernel, interpret=False)
 
 
 def the_compilers_own_cuda_graphs_work():

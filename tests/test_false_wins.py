@@ -350,6 +350,7 @@ UNFIT_TARGETS = {
     "gives NaN at n=1001": target("x.sqrt() * w"),
     "other outputs for the same inputs": target("torch.dropout(x, 0.5, True) * w"),
     "'y', which UNVARIED names": target(extra="UNVARIED = ('y',)"),
+    "VIEWS names 'x', which is not": target(extra="VIEWS = {'x': torch.flatten}"),
     "the variation sorted failed": target(extra="VARIATIONS = {'sorted': lambda inputs: inputs['y']}"),
 }
 

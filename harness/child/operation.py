@@ -35,6 +35,7 @@ class Definition(BaseModel):
     CHECK_SHAPES: list[Shape] = []
     FIXED_SIZES: tuple[str, ...] = ()
     CONSTANTS: tuple[str, ...] = ()
+    VIEWS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
     UNVARIED: tuple[str, ...] = ()
     VARIATIONS: dict[str, Variation] = {}
     LIBRARY_CALLS: tuple[str, ...] = ()
@@ -78,6 +79,8 @@ class Operation:
             for option in ("CONSTANTS", "UNVARIED"):
                 if missing := [name for name in getattr(self.definition, option) if name not in inputs]:
                     raise ValueError(f"it does not return {missing[0]!r}, which {option} names")
+            if strays := [name for name in self.definition.VIEWS if name not in self.definition.CONSTANTS]:
+                raise ValueError(f"VIEWS names {strays[0]!r}, which is not among CONSTANTS")
         return inputs
 
     def draw(self, case: Case, seed: int) -> Inputs:

@@ -26,6 +26,8 @@ CHECK_SHAPES = [
     {"tokens": 19, "experts": 6, "hidden": 160, "inter": 96, "wide_scales": True},
 ]
 CONSTANTS = ("gate_up_blocks", "gate_up_scales", "gate_up_bias", "down_blocks", "down_scales", "down_bias")
+# In gpt-oss's checkpoints, each scale's 16 bytes of blocks have an axis of their own.
+VIEWS = dict.fromkeys(("gate_up_blocks", "down_blocks"), lambda blocks: blocks.flatten(2))
 TOLERANCE = 1e-2
 REQUIRE_GRAPH = True
 PREPARED_LIMIT = 1.1
