@@ -44,6 +44,11 @@ def best_knobs(trials: list[Trial]) -> dict[str, Knobs]:
     return {t.shape: t.knobs for t in sorted(timed, key=lambda trial: -(trial.median_us or 0))}
 
 
+def fastest_times(trials: list[Trial]) -> dict[str, float]:
+    timed = sorted(((trial.median_us, trial.shape) for trial in trials if trial.median_us), reverse=True)
+    return {shape: median_us for median_us, shape in timed}
+
+
 def _ask(study: optuna.Study, space: Space, tried: set[Choice], chance: random.Random) -> Choice:
     """The study's next proposal or, if it keeps repeating itself, a step from that to something new."""
     for _ in range(ASKS_PER_SETTING):

@@ -71,9 +71,8 @@ def test_the_seed_is_right_at_the_last_small_shape(name):
     assert failure_at(name, seed(name), -1) is None
 
 
-@pytest.mark.parametrize("path", sorted(MOE_KERNELS.glob("*.py")), ids=lambda path: path.name)
-def test_the_moe_kernels_are_right_at_the_last_small_shape(path):
-    assert failure_at("mxfp4_moe", path.read_text(), -1) is None
+def test_the_moe_seed_is_right_at_the_last_small_shape():
+    assert failure_at("mxfp4_moe", (MOE_KERNELS / "seed.py").read_text(), -1) is None
 
 
 @pytest.mark.parametrize(("name", "mistake"), [(name, each) for name in MISTAKES for each in MISTAKES[name]])

@@ -153,3 +153,20 @@ def test_prompts_keep_their_prefix_their_budget_and_whole_tables_however_long_th
         for table in re.findall(r"(?:^\|.*\n)+", request.prompt, re.MULTILINE):
             assert len({row.count("|") for row in table.splitlines()}) == 1
             assert len(table.splitlines()) > 2
+
+
+@pytest.mark.parametrize(("us", "rounds"), [(90, 3), (500, 1)])
+def test_a_starting_kernel_far_behind_the_best_is_not_tuned_to_the_end(tmp_path, us, rounds):
+    run = new_run(tmp_path / "log.db")
+    drive(run, ScriptedModel(), tuning_rounds=3)
+    run.propose("late", f"run = {us}")
+    drive(run, ScriptedModel(), tuning_rounds=3, settings_per_round=2)
+    late = run.attempts(None)[-1]
+    assert (len(late.sweeps), late.profile is None) == (rounds, rounds < 3)
+
+
+def test_of_kernels_that_have_been_judged_only_the_best_is_profiled_later(tmp_path):
+    run = new_run(tmp_path / "log.db")
+    drive(run, ScriptedModel(idea=[80, 90, 95]), profile=False)
+    drive(run, ScriptedModel())
+    assert [attempt.profile is not None for attempt in run.attempts("idea")] == [True, False, False]

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from support import MOE, MOE_KERNELS, edit
-from verdicts import interpretable
+from verdicts import interpretable, job
 
 from harness.check import check
+from harness.compile import compile_kernel
 from harness.targets.mxfp4_moe import target
+from harness.targets.mxfp4_moe.kernels import sm_90
 
 SEED = (MOE_KERNELS / "seed.py").read_text()
 
@@ -76,6 +78,32 @@ def test_an_unmasked_read_past_the_scales_is_caught():
     failure = check(variant, edit(interpretable(SEED), ", group < K // 32, 127)", ")")).failure
     assert failure.kind == "wrong_output"
     assert "not finite" in failure.message
+
+
+def test_the_hopper_kernel_repacks_the_weights_without_loss():
+    """The words are read here as `decode` and `multiply` read them."""
+    inputs = target.make_inputs(**target.CHECK_SHAPES[-1])
+    blocks, scales, bias = (inputs[f"down_{part}"] for part in ("blocks", "scales", "bias"))
+    packed, factors, _ = sm_90._repack(blocks, scales, bias)
+    words = packed[..., :512].long().unflatten(-1, (32, 4, 2, 2)) & 0xFFFFFFFF
+    twice = words << 32 | words
+    last = twice >> 2 & 0x81808180 | words << 6 & 0x00400040
+    codes = (torch.stack((words, words << 4, twice >> 6, last), -1) & 0x81C081C0).int().view(torch.bfloat16)
+    exponents = packed[..., 512:].contiguous().view(torch.uint8).unflatten(-1, (32, 1, 2, 2, 1, 1))
+    values = codes.double().unflatten(-1, (4, 2)) * torch.exp2(exponents.double() - 127)
+    weights = torch.einsum("eksqtpgoh->esqpkgoth", values).flatten(4).flatten(1, 3) * factors
+    expected = target.dequantize(blocks, scales, target.byte_values("cpu"))
+    assert weights[:, :160, :96].equal(expected.double())
+    assert not weights[:, :, 96:].any()
+
+
+def test_the_hopper_kernel_compiles_with_its_wgmmas_overlapped():
+    made = job(MOE, (MOE_KERNELS / "sm_90.py").read_text())
+    build = compile_kernel(made, made.timed_cases({})[:1])
+    assert (build.failure, build.remarks, build.notes) == (None, [], [])
+    assert [(kernel.name, kernel.spill_bytes) for kernel in build.kernels] == [
+        (name, 0) for name in ("_group", "experts", "_combine")
+    ]
 
 
 STAND_IN = '''

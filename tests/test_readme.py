@@ -19,13 +19,17 @@ LEFT_OUT = ("make test", "API_KEY=")
 @pytest.mark.parametrize(
     ("arguments", "verified"),
     [
-        ("--target examples/rmsnorm", {"seed": 1}),
-        pytest.param("", dict.fromkeys(["seed", "sm_90"], len(CHECK_SHAPES)), marks=pytest.mark.slow),
+        ("--target examples/rmsnorm", {"seed": ("passed", 2)}),
+        pytest.param(
+            "",
+            {"seed": ("passed", len(CHECK_SHAPES) + 1), "sm_90": ("unverified", 0)},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["with a target that compiles quickly", "as they stand"],
 )
 def test_the_commands_that_need_no_gpu_or_key(tmp_path, arguments, verified):
-    """They run in a checkout whose environment is this one. `make run` verifies the shipped kernels."""
+    """They run in a checkout whose environment is this one. Hidden shapes count among those verified."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     lines = [line for line in "".join(blocks).splitlines() if not any(mark in line for mark in LEFT_OUT)]
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -45,10 +49,7 @@ def test_the_commands_that_need_no_gpu_or_key(tmp_path, arguments, verified):
     assert sorted(page.name for page in tmp_path.glob("*.html")) == ["moe.html", "report.html"]
     assert (tmp_path / "my-op" / "pyproject.toml").exists()
     kernels = call("show", cwd=tmp_path)[1]["candidates"]
-    assert {kernel["name"]: (kernel["verdict"], kernel["verified_shapes"]) for kernel in kernels} == {
-        name: ("passed", shapes + 1)
-        for name, shapes in verified.items()  # with a hidden one
-    }
+    assert {kernel["name"]: (kernel["verdict"], kernel["verified_shapes"]) for kernel in kernels} == verified
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,13 @@ def run(command: list[str], variables: dict[str, str], job: Job, cases: list[Cas
 def _call_each(job: Job, cases: list[Case]) -> None:
     operation = Operation(job.target, "cuda")
     kernel = Kernel(job.source, operation)
+    prepared_for = None
     for case in cases:
-        inputs = operation.timing_inputs(case.shape, job.seed)
-        call = kernel.bind(kernel.prepare(inputs, case.knobs), case.knobs)
+        # Under a tool, torch's many small launches take far longer than the kernel's.
+        if prepared_for != (wanted := (case.shape, kernel.prepare_knobs(case.knobs))):
+            prepared_for, inputs = wanted, operation.timing_inputs(case.shape, job.seed)
+            state = kernel.prepare(inputs, case.knobs)
+        call = kernel.bind(state, case.knobs)
         call(inputs)
         torch.cuda.synchronize()
         with torch.cuda.profiler.profile():

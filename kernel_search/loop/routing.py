@@ -1,12 +1,13 @@
 """The next step of a lane. It is a function of the log, so a resumed run needs no checkpoint."""
 
+from statistics import geometric_mean
 from typing import Literal
 
 from harness.promotion import LEAST_NOISE
 from kernel_search.candidate import Candidate
 from kernel_search.loop.context import Search
 from kernel_search.run import Run
-from kernel_search.tuner import best_knobs
+from kernel_search.tuner import best_knobs, fastest_times
 from kernel_search.world_model.closing import reason_to_close
 
 Step = Literal[
@@ -25,6 +26,7 @@ Step = Literal[
 
 PLAIN_FAILURES = ("import", "interface", "compile", "limit")
 """These say what is wrong well enough to go straight back to the coder."""
+OUTCLASSED = 2
 
 
 def next_step(search: Search, walker: int | str) -> Step | None:
@@ -92,6 +94,8 @@ def _evaluation_step(search: Search, candidate: Candidate) -> Step | None:
         return None
     if "untuned" not in checks:
         return "measure"
+    if _is_outclassed(search.run, candidate):
+        return None
     if checks["untuned"].build.knob_space and "tuned" not in checks and candidate.profile is None:
         # A mix has few settings, each of which has won somewhere.
         if (candidate.parts or len(candidate.sweeps) < settings.tuning_rounds) and all(candidate.sweeps):
@@ -100,7 +104,19 @@ def _evaluation_step(search: Search, candidate: Candidate) -> Step | None:
             return "confirm"
     if may_challenge(search.run, candidate):
         return "promote"
-    return "profile" if settings.profile and candidate.profile is None else None
+    # A profile is for the judge, and for whatever starts from the best.
+    wanted = not candidate.judged or candidate is search.run.best
+    return "profile" if settings.profile and wanted and candidate.profile is None else None
+
+
+def _is_outclassed(run: Run, candidate: Candidate) -> bool:
+    """Whether it is a starting kernel that its tuning so far leaves far behind the best, at every shape."""
+    best = run.best.evidence if run.best else None
+    if candidate.origin.idea or candidate.parts or not (best and best.timings and candidate.sweeps):
+        return False
+    own = fastest_times(candidate.trials)
+    lags = [own.get(shape, 0) / timing.median_us for shape, timing in best.timings.items()]
+    return min(lags) > 1 and geometric_mean(lags) > OUTCLASSED
 
 
 def may_challenge(run: Run, candidate: Candidate) -> bool:
