@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
+from cuda import pathfinder
 from simulation import CARD, DRIVER, usual_settings
 from support import KERNEL, RMSNORM, edit
 
@@ -68,6 +70,9 @@ def alone(folder, *arguments, interpret=True):
     """Python with `folder` and the installed libraries. With -S, it has no way to find this checkout."""
     paths = os.pathsep.join([str(folder), sysconfig.get_path("purelib")])
     environment = os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": str(int(interpret))}
+    if not interpret:  # Nor has it a way to find NVRTC's wheel.
+        nvrtc = str(Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path).parent)
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [nvrtc, os.getenv("LD_LIBRARY_PATH")]))
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
