@@ -30,6 +30,8 @@ class Limit(Record):
     when: str = "false"
     problem: str = ""
     compiler_says: str | None = None
+    warning: str = ""
+    """For a limit that no coder would expect: every prompt says this."""
 
 
 class DiagnosisRule(Record):

@@ -16,7 +16,7 @@ from harness.target import Target, locate_target, read_target
 from kernel_search.cli import app
 
 EXAMPLE = ROOT / "examples" / "rmsnorm"
-REAL_LOG = ROOT / "examples" / "logs" / "mxfp4_moe.db"
+REAL_LOG = ROOT / "examples" / "logs" / "mxfp4_moe_triton.db"
 RMSNORM = read_target(EXAMPLE / "target.py")
 KERNEL = (EXAMPLE / "kernels" / "seed.py").read_text()
 MOE = read_target(locate_target("mxfp4_moe"))

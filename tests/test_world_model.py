@@ -5,9 +5,9 @@ import math
 import pytest
 from pytest import approx
 from simulation import ScriptedModel, SimulatedWorkers, drive, insert, new_run, prompts
+from support import REAL_LOG
 
 from experiment_log.log import ExperimentLog
-from harness import ROOT
 from harness.evidence import Timing
 from kernel_search.run import Run
 from kernel_search.world_model.calibration import calibration
@@ -132,7 +132,7 @@ def test_a_pool_favours_the_coder_that_gains_most_for_its_cost(run):
 
 def test_winners_and_counters_in_a_real_log():
     """Measured on an H100."""
-    run = Run(ExperimentLog(ROOT / "examples" / "logs" / "mxfp4_moe.db"))
+    run = Run(ExperimentLog(REAL_LOG))
     assert {winner.candidate for winner in winners(run).values()} == {run.best.id}
     for candidate in run.candidates.values():
         candidate.replays.clear()  # One of them disputes the kernel that wins two shapes.

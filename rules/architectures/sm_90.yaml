@@ -10,3 +10,6 @@ limits:
     when: operand_races > 0
     problem: "{{ name }} overwrites the register operand of a wgmma that is still in flight"
     fix: put a wgmma.wait_group 0 between each tl.dot and the code that computes the next one's left operand
+    warning: >-
+      Under Triton 3.6, a loop that computes the left operand of `tl.dot` can overwrite it while the previous
+      product is still reading it, and is then rejected. Compute the right operand instead, or look up wgmma-operand-race.

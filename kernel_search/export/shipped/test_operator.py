@@ -6,6 +6,7 @@ import random
 import re
 import statistics
 import sys
+import time
 import unittest
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TIMING_SEED = 0
 HEAD_START_CYCLES = 500_000
 LOAD_REPLAYS = 2
+ROUNDS, PAUSE_SECONDS = 3, 0.1
+"""Thirty brief calls can all fall in one dip of the clock, such as follows a heavy load."""
 
 
 class OperatorTest(unittest.TestCase):
@@ -78,9 +81,10 @@ class OperatorTest(unittest.TestCase):
                 call = self.bound(self.kernel_inputs(shape, TIMING_SEED))
                 call()
                 in_graph = timing["method"] == "cuda_graph"
-                now = _median_us(_capture(call)[0].replay, LOAD_REPLAYS) if in_graph else _median_us(call, 0)
-                with self.subTest(shape):
-                    self.assertAlmostEqual(now / timing["median_us"], 1, delta=0.05)
+                timed, untimed = (_capture(call)[0].replay, LOAD_REPLAYS) if in_graph else (call, 0)
+                medians = [_median_us(timed, untimed) for _ in range(ROUNDS)]
+                with self.subTest(shape, medians=medians):
+                    self.assertAlmostEqual(statistics.median(medians) / timing["median_us"], 1, delta=0.05)
 
     def inputs(self, shape: str, seed: int | None = None) -> dict[str, Any]:
         seed = self.evidence["seed"] if seed is None else seed
@@ -136,6 +140,7 @@ def _capture(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
 
 def _median_us(call: Callable[[], Any], untimed: int) -> float:
     """As it was logged: from a cold L2, and with untimed calls before each to keep the card loaded."""
+    time.sleep(PAUSE_SECONDS)
     evictor = torch.ones(max(2**26, torch.cuda.get_device_properties().L2_cache_size), device="cuda")
     spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(30)]
     for start, end in spans:

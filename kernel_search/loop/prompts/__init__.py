@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from experiment_log.events import Requested
 from experiment_log.settings import Role
 from harness.architectures import find_architecture
+from harness.rules import load_rules
 from kernel_search.candidate import Candidate, diff
 from kernel_search.knowledge import Knowledge
 from kernel_search.loop.budget import ROOMS, count_tokens
@@ -41,7 +42,8 @@ def compose(
     evidence, intent = candidate.evidence if candidate else None, idea.intent if idea else ""
     briefing = knowledge.brief(header.arch, header.target.name, evidence, intent, lookups)
     trials = run.settings.tuning_rounds * run.settings.settings_per_round
-    prefix = _render("prefix", target=header.target, arch=find_architecture(header.arch), trials=trials)
+    arch, rules = find_architecture(header.arch), load_rules(header.arch, header.target.name)
+    prefix = _render("prefix", target=header.target, arch=arch, rules=rules, trials=trials)
     for room in ROOMS:
         shown = briefing.within(room.reference)
         prompt = prefix + _render(
