@@ -44,7 +44,7 @@ class EndlessModel(ScriptedModel):
         if request.role == "judge":
             return super().answer(request, order)
         short = 2 * self.run.settings.lanes + len(self.run.plans) - self.ideas
-        first, self.ideas = self.ideas, self.ideas + min(50, max(1, short))
+        first, self.ideas = self.ideas, self.ideas + max(1, short)
         return json.dumps({"edits": [insert(f"idea{number}") for number in range(first, self.ideas)]})
 
     def kernel(self, topic: str) -> str:

@@ -53,7 +53,7 @@ class Plan(Belief):
     look_up: list[str] = []
     """Questions for the corpus, from a model that is held to JSON and so cannot write LOOKUP lines."""
     lesson: str = Field("", max_length=4000)
-    edits: list[Edit] = Field(max_length=50)
+    edits: list[Edit] = Field(max_length=128)
 
 
 class Finding(Belief):

@@ -171,3 +171,11 @@ def test_of_kernels_that_have_been_judged_only_the_best_is_profiled_later(tmp_pa
     drive(run, ScriptedModel(idea=[80, 90, 95]), profile=False)
     drive(run, ScriptedModel())
     assert [attempt.profile is not None for attempt in run.attempts("idea")] == [True, False, False]
+
+
+@pytest.mark.parametrize(("lanes", "count"), [(2, "two to four"), (12, "12")])
+def test_the_planner_is_asked_for_ideas_enough_for_the_lanes(tmp_path, lanes, count):
+    run = new_run(tmp_path / "log.db")
+    drive(run, ScriptedModel(only=[200, 300, 400]), lanes=lanes)
+    assert f"Insert {count} whole designs" in prompts(run)["plan 1"]
+    assert f"{lanes} lanes have no idea" in prompts(run)["review only"]
