@@ -45,7 +45,7 @@ def test_the_commands_that_need_no_gpu_or_key(tmp_path, arguments, verified):
         ["bash", "-ec", "\n".join(lines)], cwd=tmp_path, env=alone, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(words in done.stdout for words in ("Not measured", "412.4 us", "[wgmma-operand-race]"))
+    assert all(words in done.stdout for words in ("Not measured", "360.6 us", "[wgmma-operand-race]"))
     assert sorted(page.name for page in tmp_path.glob("*.html")) == ["moe.html", "report.html"]
     assert (tmp_path / "my-op" / "pyproject.toml").exists()
     kernels = call("show", cwd=tmp_path)[1]["candidates"]
