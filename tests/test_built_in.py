@@ -120,6 +120,7 @@ def test_torch_compiles_the_reference_as_one_graph(name):
 @pytest.mark.parametrize(
     ("name", "baseline"),
     [
+        *((name, "torch.compile, max-autotune") for name in ("rmsnorm", "softmax", "cross_entropy")),
         ("rmsnorm", "torch.rms_norm"),
         ("embedding_backward", "torch.embedding_dense_backward"),
         ("mla_decode", "torch.compile of matmuls"),
@@ -127,7 +128,7 @@ def test_torch_compiles_the_reference_as_one_graph(name):
     ],
 )
 def test_the_baselines_that_need_only_torch_agree_with_the_reference(name, baseline, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     target = TARGETS[name]
     inputs = target.make_inputs(**target.CHECK_SHAPES[1])
     assert (

@@ -57,6 +57,9 @@ class Operation:
             self.definition = found = Definition.model_validate(names)
         except ValidationError as error:
             raise InputError(f"target {self.name} is broken: {explain(error)}") from error
+        if strays := [name for name in found.VIEWS if name not in found.CONSTANTS]:
+            problem = f"VIEWS names {strays[0]!r}, which is not among CONSTANTS"
+            raise InputError(f"target {self.name} is broken: {problem}")
         self.shapes, self.check_shapes = labelled(found.SHAPES), labelled(found.CHECK_SHAPES)
         known = found.SHAPES + found.CHECK_SHAPES
         self.hidden_shapes = labelled(hidden_shapes(found.CHECK_SHAPES, known, found.FIXED_SIZES))
@@ -79,8 +82,6 @@ class Operation:
             for option in ("CONSTANTS", "UNVARIED"):
                 if missing := [name for name in getattr(self.definition, option) if name not in inputs]:
                     raise ValueError(f"it does not return {missing[0]!r}, which {option} names")
-            if strays := [name for name in self.definition.VIEWS if name not in self.definition.CONSTANTS]:
-                raise ValueError(f"VIEWS names {strays[0]!r}, which is not among CONSTANTS")
         return inputs
 
     def draw(self, case: Case, seed: int) -> Inputs:

@@ -52,10 +52,15 @@ def least_work(logits: Tensor, labels: Tensor) -> tuple[int, int]:
     return values * logits.itemsize + labels.nbytes + 4 * len(labels), 4 * values
 
 
+def _autotuned() -> Callable[..., Tensor]:
+    """The harness captures its own graph."""
+    return torch.compile(reference, mode="max-autotune-no-cudagraphs")
+
+
 def _quack() -> Callable[..., Tensor]:
     from quack.cross_entropy import cross_entropy_fwd
 
     return lambda logits, labels: cross_entropy_fwd(logits, labels, ignore_index=IGNORED)
 
 
-BASELINES = {"quack": _quack}
+BASELINES = {"torch.compile, max-autotune": _autotuned, "quack": _quack}

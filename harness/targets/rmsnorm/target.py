@@ -42,6 +42,11 @@ def least_work(x: Tensor, weight: Tensor) -> tuple[int, int]:
     return 2 * x.nbytes + weight.nbytes, 4 * x.numel()
 
 
+def _autotuned() -> Callable[..., Tensor]:
+    """The harness captures its own graph."""
+    return torch.compile(reference, mode="max-autotune-no-cudagraphs")
+
+
 def _torch() -> Callable[..., Tensor]:
     return lambda x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, EPSILON)
 
@@ -58,4 +63,9 @@ def _quack() -> Callable[..., Tensor]:
     return lambda x, weight: rmsnorm_fwd(x, weight, eps=EPSILON)[0]
 
 
-BASELINES = {"torch.rms_norm": _torch, "flashinfer": _flashinfer, "quack": _quack}
+BASELINES = {
+    "torch.compile, max-autotune": _autotuned,
+    "torch.rms_norm": _torch,
+    "flashinfer": _flashinfer,
+    "quack": _quack,
+}

@@ -50,6 +50,11 @@ def least_work(x: Tensor) -> tuple[int, int]:
     return 2 * x.nbytes, 5 * x.numel()
 
 
+def _autotuned() -> Callable[..., Tensor]:
+    """The harness captures its own graph."""
+    return torch.compile(reference, mode="max-autotune-no-cudagraphs")
+
+
 def _quack() -> Callable[..., Tensor]:
     from quack.softmax import softmax_fwd
 
@@ -57,4 +62,4 @@ def _quack() -> Callable[..., Tensor]:
     return lambda x: reference(x) if x.shape[1] % 8 else softmax_fwd(x)
 
 
-BASELINES = {"quack": _quack}
+BASELINES = {"torch.compile, max-autotune": _autotuned, "quack": _quack}
