@@ -2,6 +2,7 @@
 
 from harness.evidence import Baseline, Knobs, Trial
 from harness.jobs import Case, Job
+from harness.survey import check_room
 from harness.target import Target
 from harness.verify import run_timed
 
@@ -12,6 +13,7 @@ BASELINES = ("eager", "torch.compile")
 def time_baseline(target: Target, name: str, seed: int, timeout: float) -> Baseline:
     """Time it on the inputs that kernels get. It holds the GPU, and so has only `timeout` for each shape."""
     outcome = run_timed("baselines.time_reference", (target, name, seed), Baseline, timeout)
+    check_room(outcome.failure)
     return Baseline(name=name, problem=outcome.failure.headline) if outcome.failure else outcome.results[0]
 
 
@@ -21,6 +23,7 @@ def sweep(job: Job, settings: list[Knobs]) -> list[Trial]:
     trials: list[Trial] = []
     while cases:
         outcome = run_timed("sweep.try_cases", (job, cases), Trial, job.timeout)
+        check_room(outcome.failure)
         trials += outcome.results
         cases = cases[len(outcome.results) :]
         if outcome.failure and cases:

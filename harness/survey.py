@@ -8,12 +8,19 @@ from pathlib import Path
 from harness import ROOT, architectures
 from harness.architectures import Architecture
 from harness.errors import InputError, MachineError
-from harness.evidence import Card
+from harness.evidence import Card, Failure, Record
 from harness.jobs import DEFAULT_TIMEOUT, source_hash
 from harness.sandbox import Mode, run_child
 from harness.target import BUILT_IN, Outline, Target
 
 DRIVER_VERSION = Path("/proc/driver/nvidia/version")
+
+
+class Room(Record):
+    """In bytes of the GPU's memory."""
+
+    free: int
+    total: int
 
 
 def find_card() -> Card | None:
@@ -24,6 +31,17 @@ def find_card() -> Card | None:
     if outcome.failure:
         raise MachineError(f"the GPU does not answer: {outcome.failure.headline}")
     return next(iter(outcome.results), None)
+
+
+def check_room(failure: Failure | None) -> None:
+    """After a task on the GPU has ended. No kernel is blamed for the memory that other programs hold."""
+    if failure and failure.kind == "resources":
+        for room in run_child("gpu", "survey.room", (), Room, DEFAULT_TIMEOUT).results:
+            if room.free < room.total / 2:
+                held, total = (room.total - room.free) / 2**30, room.total / 2**30
+                raise MachineError(
+                    f"out of memory: other programs hold {held:.0f} of the GPU's {total:.0f} GiB"
+                )
 
 
 @cache

@@ -5,6 +5,7 @@ from harness.evidence import Build, Card, Evidence, Failure, Knobs, ShapeResult
 from harness.jobs import Called, Calls, Case, Job, Tray, source_hash
 from harness.machine import scratch_folder
 from harness.sandbox import Mode, Outcome, Result, alone, keeps_processes, run_child
+from harness.survey import check_room
 
 REFEREE_TIMEOUT = 600.0
 KERNELS_FAULTS = ("wrong_output", "too_fast", "tampering")
@@ -56,6 +57,8 @@ def call_and_check(
                 if calls.tray and outcome.failure and outcome.failure.kind == "resources":
                     # The tray may have taken the memory that the kernel lacked.
                     outcome = _judge(calls.model_copy(update={"tray": None}), in_graph)
+        if on_gpu:
+            check_room(outcome.failure)
         results += outcome.results
         if outcome.failure:
             return Outcome(results, outcome.failure)

@@ -40,6 +40,9 @@ def test_a_hang_is_killed_with_the_daemon_that_it_started_and_the_next_kernel_pa
         ("KEPT = [b'x' * 2**24 for _ in range(90)]; time.sleep(60)", "more than 1 GiB of host memory"),
         ("[print('x' * 2**20) for _ in range(70)]; time.sleep(60)", "printing more than 64 MiB"),
         ("raise torch.OutOfMemoryError('CUDA out of memory')", "CUDA out of memory"),
+        ("raise torch.AcceleratorError('CUDA error: out of memory')", "out of memory"),
+        ("raise RuntimeError('Triton Error [CUDA]: out of memory')", "out of memory"),
+        ("raise RuntimeError('CUDA_ERROR_OUT_OF_MEMORY')", "OUT_OF_MEMORY"),
     ],
 )
 def test_a_kernel_that_takes_too_much_is_stopped(monkeypatch, line, cause):

@@ -1,9 +1,11 @@
 import pytest
+import torch
 from support import EXAMPLE, KERNEL, MOE, MOE_KERNELS, RMSNORM, before_launch, call, edit, target_with
 from verdicts import ELEMENTWISE, job, measured, running, target
 
 from harness.benchmark import sweep
 from harness.check import check
+from harness.errors import MachineError
 from harness.promotion import Entrant, challenge
 from harness.target import Target
 
@@ -68,6 +70,30 @@ def test_a_kernel_that_never_returns_is_killed():
     spin = "    while tl.load(x, volatile=True) != 1e30:\n        pass\n    column = "
     assert check(RMSNORM, edit(KERNEL, "    column = ", spin), timeout=6).failure.kind == "timeout"
     assert check(RMSNORM, KERNEL, with_profile=False).verdict == "passed"
+
+
+def taking(share, when="True"):
+    size = f"int({share} * torch.cuda.get_device_properties().total_memory)"
+    return running(f"if {when}: x.new_empty({size}, dtype=torch.uint8)", "return product(x, w)")
+
+
+def test_running_out_of_memory_in_a_capture_is_not_taken_for_a_kernel_that_cannot_be_captured(card):
+    source = taking(2, when="torch.cuda.is_current_stream_capturing()")
+    assert measured(card, target(), source).failure.kind == "resources"
+
+
+def test_a_kernel_is_not_blamed_for_memory_that_another_program_holds(card):
+    held = torch.empty(
+        int(0.55 * torch.cuda.get_device_properties().total_memory), dtype=torch.uint8, device="cuda"
+    )
+    try:
+        with pytest.raises(MachineError, match="other programs hold"):
+            measured(card, target(), taking(0.5))
+        with pytest.raises(MachineError, match="other programs hold"):
+            sweep(job(target(), taking(0.5), card), [{}])
+    finally:
+        del held
+        torch.cuda.empty_cache()
 
 
 def test_cuda_is_verified_timed_and_profiled():

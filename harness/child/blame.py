@@ -26,6 +26,8 @@ WANTS_GPU = re.compile(
     "|has no attribute '_cuda_|device type meta|wrap_triton only works"
 )
 """How torch's builds say that something takes a real GPU. They have no exception type for it."""
+CARD_IS_FULL = re.compile(r"CUDA(?: error|\]): out of memory|CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED")
+"""As CUDA and its libraries say it, through torch, Triton or the bindings."""
 
 
 class Rejection(Exception):
@@ -57,8 +59,6 @@ def blame_kernel(kind: FailureKind = "runtime") -> Iterator[None]:
         raise
     except (CompilationError, PTXASError) as error:
         raise Rejection("compile", describe(error)) from error
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise Rejection("resources", describe(error)) from error
     except OutOfResources as error:
         raise Rejection("limit", describe(error)) from error
     except InterpreterError as error:
@@ -66,6 +66,8 @@ def blame_kernel(kind: FailureKind = "runtime") -> Iterator[None]:
         message = f"Triton's interpreter cannot run this kernel: {describe(error)}"
         raise Rejection("unsupported", message) from error
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise Rejection("resources", describe(error)) from error
         if isinstance(error, ImportError) and error.name in BINDINGS and not _has_bindings():
             raise Rejection("unsupported", f"CUDA C++ needs NVRTC and its bindings: {INSTALL}") from error
         if os.environ.get("CUDA_VISIBLE_DEVICES") == "" and WANTS_GPU.search(str(error)):
@@ -73,6 +75,10 @@ def blame_kernel(kind: FailureKind = "runtime") -> Iterator[None]:
         # Known by name, as harness.cuda is imported only where it is used.
         kind = "compile" if type(error).__name__ == "CudaCompileError" else kind
         raise Rejection(kind, describe(error)) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(CARD_IS_FULL.search(str(error)))
 
 
 def _has_bindings() -> bool:

@@ -11,7 +11,7 @@ import numpy
 import torch
 from pydantic import BaseModel, Field, ValidationError
 
-from harness.child.blame import TARGET_FILE, Rejection, describe, load_module
+from harness.child.blame import TARGET_FILE, Rejection, describe, is_out_of_memory, load_module
 from harness.child.compare import as_outputs, row_error
 from harness.child.layout import like
 from harness.child.shapes import Shape, hidden_shapes, labelled
@@ -23,7 +23,6 @@ from harness.target import Target
 
 TIMING_SEED = 0
 """Times can depend on values, as on the routing of tokens. One seed keeps kernels comparable."""
-CARD_IS_FULL = "CUDA error: out of memory"
 
 
 class Definition(BaseModel):
@@ -129,8 +128,7 @@ class Operation:
         except Rejection:
             raise
         except (Exception, SystemExit) as error:
-            # The allocator has an error of its own. A full card that cannot even start CUDA has not.
-            if isinstance(error, torch.OutOfMemoryError) or str(error).startswith(CARD_IS_FULL):
+            if is_out_of_memory(error):
                 raise MachineError(f"out of memory in the target's {doing}") from error
             cause, *rest = describe(error).splitlines()
             place = f" ({rest[-1]})" if rest and rest[-1].startswith(TARGET_FILE) else ""

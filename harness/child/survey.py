@@ -15,6 +15,7 @@ from harness.child.stand_in import stand_in
 from harness.doctor import Symptom
 from harness.errors import InputError
 from harness.evidence import Card
+from harness.survey import Room
 from harness.target import Outline, Target
 
 SMALL_VALUES = 2**22
@@ -25,6 +26,11 @@ def cards() -> Iterator[Card]:
     if torch.version.cuda and torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability()
         yield Card(name=torch.cuda.get_device_name(), arch=f"sm_{major}{minor}")
+
+
+def room() -> Iterator[Room]:
+    free, total = torch.cuda.mem_get_info()
+    yield Room(free=free, total=total)
 
 
 def symptoms() -> Iterator[Symptom]:

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from harness.child.blame import Rejection, describe
+from harness.child.blame import Rejection, describe, is_out_of_memory
 from harness.child.layout import distinct
 from harness.evidence import Method, Timing
 
@@ -46,6 +46,8 @@ class Replay:
         except Rejection:
             raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise Rejection("resources", describe(error)) from error
             raise Rejection(
                 "unsupported", f"it cannot be captured in a CUDA graph: {describe(error)}"
             ) from error

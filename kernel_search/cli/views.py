@@ -55,7 +55,7 @@ def evidence(found: Evidence, operation: str) -> Iterator[Block]:
                         k.registers,
                         k.spill_bytes,
                         k.shared_bytes,
-                        "-" if k.features is None else ", ".join(k.features) or "none of note",
+                        "(not read)" if k.features is None else ", ".join(k.features) or "none of note",
                     ),
                 )
                 for k in found.build.kernels
