@@ -1,15 +1,17 @@
-"""The built-in targets pass their seeds, and reject the mistakes that their operations invite."""
+"""The built-in targets pass their shipped kernels, and reject the mistakes that their operations invite."""
 
 from importlib import import_module
 
 import pytest
 from support import MOE_KERNELS, edit
-from verdicts import interpretable, interpreted
+from verdicts import interpretable, interpreted, job
 
 from harness.architectures import find_architecture
 from harness.check import check
 from harness.child.shapes import labelled
+from harness.compile import compile_kernel
 from harness.jobs import Case, Job
+from harness.promotion import Entrant, challenge
 from harness.target import Outline, locate_target, read_target
 from harness.verify import call_and_check
 
@@ -47,6 +49,7 @@ MISTAKES = {
         "incoming edges": (1, "left, right.mT", "left.mT, right"),
     },
 }
+SEARCHED = [name for name in MISTAKES if name != "embedding_backward"]
 
 
 def target(name):
@@ -55,6 +58,10 @@ def target(name):
 
 def seed(name):
     return (locate_target(name).with_name("kernels") / "seed.py").read_text()
+
+
+def for_hopper(name):
+    return (locate_target(name).with_name("kernels") / "sm_90.py").read_text()
 
 
 def failure_at(name, source, index):
@@ -73,6 +80,19 @@ def test_the_seed_is_right_at_the_last_small_shape(name):
 
 def test_the_moe_seed_is_right_at_the_last_small_shape():
     assert failure_at("mxfp4_moe", (MOE_KERNELS / "seed.py").read_text(), -1) is None
+
+
+@pytest.mark.parametrize("name", ["rmsnorm", "cross_entropy"])
+def test_the_hopper_kernels_in_triton_are_right_at_the_last_small_shape(name):
+    assert failure_at(name, for_hopper(name), -1) is None
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_the_hopper_kernel_compiles_with_no_spill_and_no_remark(name):
+    made = job(target(name), for_hopper(name))
+    build = compile_kernel(made, made.timed_cases({})[-1:])
+    assert (build.failure, build.remarks) == (None, [])
+    assert {kernel.spill_bytes for kernel in build.kernels} == {0}
 
 
 @pytest.mark.parametrize(("name", "mistake"), [(name, each) for name in MISTAKES for each in MISTAKES[name]])
@@ -112,3 +132,14 @@ def test_the_seed_passes_on_a_gpu(name):
     evidence = check(target(name), seed(name), with_profile=False)
     assert evidence.verdict == "passed", evidence.failure
     assert evidence.card
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SEARCHED)
+def test_on_hopper_its_kernel_passes_every_hidden_shape_and_the_sanitizer(name, card):
+    if card.arch != "sm_90":
+        pytest.skip("this is no Hopper")
+    evidence = check(target(name), for_hopper(name), with_profile=False)
+    assert evidence.verdict == "passed", evidence.failure
+    promotion = challenge(Entrant(job(target(name), for_hopper(name), card), evidence), None)
+    assert (promotion.failure, promotion.unsanitized) == (None, None)

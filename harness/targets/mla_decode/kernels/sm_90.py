@@ -1,0 +1,597 @@
+"""Latent attention for Hopper: one persistent, warp-specialised launch, then a merge of what it split.
+
+The pages of all sequences are laid end to end, and each block takes an equal share of them for 64 heads.
+Queries and pages stream through one ring. One warpgroup keeps the queries in registers and turns keys into
+weights, and two more each sum half of the values. Two blocks with the same pages fetch them once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
+
+from harness.cuda import CudaKernel, tensor_map
+
+Plan = tuple[int, bool, bool]
+"""What starting a sequence costs, in pages; whether blocks pair up; and whether L2 drops read pages first."""
+
+KNOBS = {
+    "plan": [
+        (0, True, True),
+        (1, True, True),
+        (2, True, True),
+        (3, True, True),
+        (1, True, False),
+        (2, True, False),
+        (2, False, False),
+    ]
+}
+LATENT, BLOCK_HEADS, SHARED_BYTES = 512, 64, 227 * 1024
+
+PRIMITIVES = r"""
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+struct alignas(64) TensorMap {
+    char opaque[128];
+};
+
+// 64 x 64 bfloat16, in the 128-byte swizzle.
+struct Tile {
+    char rows[64][128];
+};
+
+// 64 x 16 bfloat16, in unswizzled blocks of 8 x 8.
+struct Strip {
+    u32 blocks[8][2][32];
+};
+
+__device__ u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+// Tells the compiler that a whole warp has this value, so that it may go in a uniform register.
+__device__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+__device__ bool elected() {
+    u32 chosen;
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.b32 %0, 1, 0, one; }" : "=r"(chosen));
+    return chosen;
+}
+
+__device__ void sync_warpgroup(int warpgroup) {
+    asm volatile("bar.sync %0, 128;" :: "r"(warpgroup + 1) : "memory");
+}
+
+__device__ void sync_cluster() {
+    __syncwarp();
+    if (CLUSTER == 1) __syncthreads();
+    else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+struct Barrier {
+    u64 state;
+
+    __device__ void init(int arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(address(this)), "r"(arrivals) : "memory");
+    }
+    __device__ void arrive() {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(address(this)) : "memory");
+    }
+    __device__ void arrive_in_block(int rank) {
+        if (CLUSTER == 1) return arrive();
+        asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+                     "mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+                     :: "r"(address(this)), "r"(rank) : "memory");
+    }
+    __device__ void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                     :: "r"(address(this)), "r"(bytes) : "memory");
+    }
+    __device__ void wait(u32 parity) {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+                     "@!done bra again; }" :: "r"(address(this)), "r"(parity) : "memory");
+    }
+};
+
+__device__ u64 cache_policy(bool read_once) {
+    u64 policy;
+    if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+#define LOAD_TILE "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+template <int BLOCKS> __device__
+void load_tile(Tile& to, const TensorMap& map, int3 at, Barrier& landed, u64 policy) {
+    if constexpr (BLOCKS == 1)
+        asm volatile(LOAD_TILE ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                     :: "r"(address(&to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address(&landed)),
+                        "l"(policy) : "memory");
+    else
+        asm volatile(LOAD_TILE ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                     :: "r"(address(&to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address(&landed)),
+                        "h"(short((1 << BLOCKS) - 1)), "l"(policy) : "memory");
+}
+
+__device__ void prefetch(const int* from) { asm volatile("prefetch.global.L1 [%0];" :: "l"(from)); }
+__device__ void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+
+__device__ void store_rows(const TensorMap& map, int3 at, const void* from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :: "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address(from)) : "memory");
+}
+
+// A fragment is a warp's 16 rows by 16 columns. They are counted from the left of a row of tiles.
+__device__ u32 fragment_address(const Tile* tiles, int fragment) {
+    const u32 lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
+    const u32 first = 128 * row + 16 * (lane / 16 ^ lane % 8);
+    return address(tiles + fragment / 4) + (first ^ fragment % 4 * 32);
+}
+
+__device__ void load_fragment(u32* to, const Tile* tiles, int fragment) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(fragment_address(tiles, fragment)) : "memory");
+}
+
+__device__ void store_fragment(Tile* tiles, int fragment, const float* from) {
+    u32 pairs[4];
+    for (int i = 0; i < 4; ++i)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(from[2 * i + 1]), "f"(from[2 * i]));
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(fragment_address(tiles, fragment)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
+                    "r"(pairs[3]) : "memory");
+}
+
+__device__ void copy_fragment(Strip& to, const Tile* tiles, int fragment) {
+    u32 pairs[4];
+    load_fragment(pairs, tiles, fragment);
+    for (int i = 0; i < 4; ++i)
+        to.blocks[threadIdx.x % 128 / 32 * 2 + i % 2][i / 2][threadIdx.x % 32] = pairs[i];
+}
+
+__device__ void copy_tile(Tile& to, const Tile& from) {
+    for (int i = 0; i < 4; ++i) {
+        const int at = 128 * i + threadIdx.x % 128;
+        reinterpret_cast<uint4*>(&to)[at] = reinterpret_cast<const uint4*>(&from)[at];
+    }
+}
+
+__device__ float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ u64 operand(const void* base, u32 offset, u32 leading, u32 stride, bool swizzled) {
+    const u32 low = (address(base) & 0x3FFFF) / 16 + offset / 16 + (leading / 16 << 16);
+    return u64(swizzled) << 62 | u64(stride / 16) << 32 | low;
+}
+
+// What wgmma reads at one step of 16, in a product along the rows of some tiles or down their columns.
+__device__ u64 along_rows(const Strip& strip) { return operand(&strip, 0, 128, 256, false); }
+__device__ u64 along_rows(const Tile* tiles, int step) {
+    return operand(tiles, step / 4 * sizeof(Tile) + step % 4 * 32, 16, 1024, true);
+}
+__device__ u64 down_columns(const Tile* tiles, int step) {
+    return operand(tiles, 2048 * step, sizeof(Tile), 1024, true);
+}
+
+template <int N> __device__ void pin(float (&sums)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
+}
+
+template <int N> __device__ void begin_products(float (&sums)[N]) {
+    pin(sums);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+template <int N> __device__ void await_products(float (&sums)[N]) {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+}
+"""
+
+ATTEND = r"""
+constexpr int STAGES = 3, TILES = 9, PAGE = 64, LATENT = 512, HELD = 31, FETCHING_WARP = 7;
+constexpr float SCALE = 0.10411754627697264f;  // log2(e) / sqrt(192)
+constexpr float SLACK = 4;  // Weights may reach 2^SLACK, so that the sums are seldom rescaled.
+
+// A run of one sequence's pages takes a stage for its queries, then one for each page. A run of none ends
+// the block. `slot` is for a partial result, and is negative if the run is the whole sequence.
+struct alignas(16) Step {
+    int sequence, slot, pages_left, padding;
+};
+
+// How far the block has come in fetching its share. It is at `page` of a run that goes up to `end`, and
+// the pages of the sequence after that one begin `place` into the share.
+struct Progress {
+    int share, place, sequence, length, slot, page, end;
+};
+
+// Once a page is scored, the weights replace its last tile, which has the rotary part of the keys.
+// The scoring warpgroup has registers for HELD fragments of the queries, and the rest of them are here.
+struct Shared {
+    Tile tiles[STAGES][TILES], rotary_queries;
+    Strip last_queries;
+    float2 shrinks[STAGES][32];
+    Step steps[STAGES];
+    Progress progress;
+    Barrier full[STAGES], scored[STAGES], empty[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+extern __shared__ __align__(1024) Shared shared[];
+
+struct Cursor {
+    u32 at = 0, lap = 0;
+
+    __device__ void advance() {
+        if (++at == STAGES) at = 0, lap ^= 1;
+    }
+};
+
+__device__ int count_pages(int length) { return u32(length + PAGE - 1) / PAGE; }
+
+// `splits` tells the merge of a sequence, its first slot and its count of runs. It has an entry for each
+// sequence or, if shares are fewer, for the last one that begins in each share: no other can be split.
+struct Fetcher {
+    const TensorMap &q, &cache;
+    const int *page_table, *lengths;
+    int4* splits;
+    int batch, width;
+
+    // Each lane adds up some sequences. The walk starts with the lane in which the share does.
+    __device__ void find_share() const {
+        const int lane = threadIdx.x % 32, each = (batch + 31) / 32, worker = blockIdx.y;
+        int own = 0;
+#pragma unroll 8
+        for (int i = 0; i < each; ++i) {
+            const int sequence = lane * each + i, length = __ldg(lengths + min(sequence, batch - 1));
+            own += sequence < batch ? START_COST + count_pages(length) : 0;
+        }
+        int end = own;
+        for (int by = 1; by < 32; by *= 2) end += __shfl_up_sync(~0u, end, by) * (lane >= by);
+        const int share = (__shfl_sync(~0u, end, 31) + gridDim.y - 1) / gridDim.y;
+        const bool passed = end <= share * worker;
+        const int place = __reduce_add_sync(~0u, passed ? own : 0) + START_COST - share * worker;
+        const int sequence = each * __popc(__ballot_sync(~0u, passed));
+        if (elected()) {
+            shared->progress = {share, place, sequence - 1};
+            if (blockIdx.x == 0 && batch > gridDim.y) splits[worker] = {};
+        }
+    }
+
+    __device__ bool find_run(Progress& now) const {
+        while (now.sequence + 1 < batch && now.place < now.share) {
+            const int length = __ldg(lengths + ++now.sequence), pages = count_pages(length);
+            const int first = max(0, -now.place), end = min(pages, now.share - now.place);
+            now.place += pages + START_COST;
+            if (first >= end) continue;
+            now.length = length, now.page = first, now.end = end;
+            now.slot = end - first < pages ? int(blockIdx.y) + now.sequence : -1;
+            if (blockIdx.x == 0 && first == 0) {
+                const int runs = 1 + u32(pages - end + now.share - 1) / now.share;
+                splits[batch > gridDim.y ? blockIdx.y : now.sequence] = {now.sequence, now.slot, runs};
+            }
+            return true;
+        }
+        return false;
+    }
+
+    __device__ static void announce(Cursor stage, Step step, int tiles) {
+        shared->empty[stage.at].wait(stage.lap ^ 1);
+        shared->steps[stage.at] = step;
+        shared->full[stage.at].arrive_expecting(tiles * sizeof(Tile));
+    }
+
+    // A page that is not full is read from before its first row, so that zeros take the place of its NaN.
+    __device__ __forceinline__ void fill(Cursor stage) const {
+        Progress& now = shared->progress;
+        Tile* const tiles = shared->tiles[stage.at];
+        Barrier& full = shared->full[stage.at];
+        if (now.page < now.end) {
+            const int page = __ldg(page_table + (now.sequence * width + now.page++));
+            const int padding = max(0, PAGE * now.page - now.length);
+            announce(stage, {now.sequence, now.slot, now.end - now.page, padding}, TILES);
+#pragma unroll 1
+            for (int i = blockIdx.x % CLUSTER; i < TILES; i += CLUSTER)
+                load_tile<CLUSTER>(tiles[i], cache, {64 * i, -padding, page}, full, cache_policy(READ_ONCE));
+        } else if (find_run(now)) {
+            const int head = 64 * blockIdx.x, sequence = now.sequence;
+            announce(stage, {sequence, now.slot, now.end - now.page}, TILES);
+#pragma unroll 1
+            for (int i = 0; i < TILES; ++i)
+                load_tile<1>(tiles[i], q, {64 * i, head, sequence}, full, cache_policy(false));
+        } else {
+            announce(stage, {}, 0);
+        }
+        if (now.page < now.end) prefetch(page_table + (now.sequence * width + now.page));
+    }
+};
+
+// A thread has two heads: this one, and the one 8 further on. Its value i belongs to the (i / 2 % 2)th.
+__device__ int first_head() { return 64 * blockIdx.x + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
+
+template <int N> __device__ __forceinline__ void rescale(float (&values)[N], float2 factors) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] *= i / 2 % 2 ? factors.y : factors.x;
+}
+
+struct Softmax {
+    float peak = -3e38f, mass = 0;
+
+    // Turns one head's scores into weights, and returns the factor for what was summed before.
+    __device__ float weigh(float* scores) {
+        float top = fmaxf(scores[0], scores[1]);
+#pragma unroll
+        for (int i = 4; i < 32; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
+        for (int by = 1; by < 4; by *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, by));
+        const bool rises = top * SCALE > peak + SLACK;
+        const float shrink = rises ? power_of_two(peak - top * SCALE) : 1;
+        if (rises) peak = top * SCALE;
+        mass *= shrink;
+#pragma unroll
+        for (int i = 0; i < 32; i += 4) {
+            for (int j = i; j < i + 2; ++j) scores[j] = power_of_two(scores[j] * SCALE - peak);
+            mass += scores[i] + scores[i + 1];
+        }
+        return shrink;
+    }
+
+    // Returns the factor that normalises the sums.
+    __device__ float finish(float* logs, int slot, int head) {
+        for (int by = 1; by < 4; by *= 2) mass += __shfl_xor_sync(~0u, mass, by);
+        if (slot >= 0 && head < HEADS && threadIdx.x % 4 == 0)
+            logs[slot * HEADS + head] = peak + __log2f(mass);
+        return __fdividef(1, mass);
+    }
+};
+
+__device__ void hand_over(Cursor& stage) {
+    fence_async_proxy();
+    shared->scored[stage.at].arrive();
+    stage.advance();
+}
+
+__device__ __forceinline__ void score(float* logs) {
+    for (Cursor stage;;) {
+        shared->full[stage.at].wait(stage.lap);
+        int pages = uniform(shared->steps[stage.at].pages_left);
+        if (pages == 0) return hand_over(stage);
+        u32 queries[HELD][4];
+#pragma unroll
+        for (int i = 0; i < HELD; ++i) load_fragment(queries[i], shared->tiles[stage.at], i);
+        copy_fragment(shared->last_queries, shared->tiles[stage.at], HELD);
+        copy_tile(shared->rotary_queries, shared->tiles[stage.at][TILES - 1]);
+        hand_over(stage);
+        sync_warpgroup(2);
+
+        Softmax upper, lower;
+#pragma unroll 1
+        while (pages--) {
+            Tile* const keys = shared->tiles[stage.at];
+            float scores[32] = {};
+            shared->full[stage.at].wait(stage.lap);
+            begin_products(scores);
+#pragma unroll
+            for (int i = 0; i < HELD; ++i) add_held(scores, queries[i], along_rows(keys, i));
+            add_shared(scores, along_rows(shared->last_queries), along_rows(keys, HELD));
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                add_shared(scores, along_rows(&shared->rotary_queries, i), along_rows(keys + TILES - 1, i));
+            await_products(scores);
+
+            if (const int padding = shared->steps[stage.at].padding) {
+#pragma unroll
+                for (int i = 0; i < 32; ++i)
+                    if (i / 4 * 8 + i % 2 < padding - int(threadIdx.x % 4 * 2)) scores[i] = -3e38f;
+            }
+            float2 shrinks = {upper.weigh(scores), lower.weigh(scores + 2)};
+            if (pages == 0) {
+                const int slot = shared->steps[stage.at].slot, head = first_head();
+                const float2 norms = {upper.finish(logs, slot, head), lower.finish(logs, slot, head + 8)};
+                rescale(scores, norms);
+                shrinks.x *= norms.x, shrinks.y *= norms.y;
+            }
+            if (threadIdx.x % 4 == 0) shared->shrinks[stage.at][threadIdx.x % 128 / 4] = shrinks;
+            sync_warpgroup(2);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) store_fragment(keys + TILES - 1, i, scores + 8 * i);
+            hand_over(stage);
+        }
+    }
+}
+
+// There are no registers to spare for a warp that only fetches, so one of these refills what all have left.
+__device__ __forceinline__ void release(Cursor& stage, const Fetcher& fetcher) {
+    __syncwarp();
+    if (threadIdx.x % 32 < CLUSTER) shared->empty[stage.at].arrive_in_block(threadIdx.x % 32);
+    if (uniform(threadIdx.x / 32) == FETCHING_WARP && elected()) fetcher.fill({stage.at, stage.lap ^ 1});
+    __syncwarp();
+    stage.advance();
+}
+
+__device__ __forceinline__ void write_part(float* parts, int slot, int half, const float* sums) {
+    const int head = first_head();
+    float* const to = parts + u64(slot * HEADS + head) * LATENT + (256 * half + threadIdx.x % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 128; i += 2)
+        if (const int down = i / 2 % 2 * 8; HEADS % 64 == 0 || head + down < HEADS)
+            *reinterpret_cast<float2*>(to + down * LATENT + i / 4 * 8) = {sums[i], sums[i + 1]};
+}
+
+// The output leaves through the tiles of the values that were summed last.
+__device__ __forceinline__
+void write_out(const TensorMap& out, int sequence, int half, const float* sums, Tile* tiles) {
+    const int row = uniform(threadIdx.x % 128 / 32 * 16), head = 64 * blockIdx.x + row;
+    sync_warpgroup(half);
+    if (head >= HEADS) return;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) store_fragment(tiles, i, sums + 8 * i);
+    fence_async_proxy();
+    __syncwarp();
+    if (elected()) {
+        for (int i = 0; i < 4; ++i)
+            store_rows(out, {256 * half + 64 * i, head, sequence}, tiles[i].rows[row]);
+        asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+    }
+}
+
+__device__ __forceinline__
+void sum_values(const Fetcher& fetcher, const TensorMap& out, float* parts, int half) {
+    for (Cursor stage;; release(stage, fetcher)) {
+        shared->scored[stage.at].wait(stage.lap);
+        int pages = uniform(shared->steps[stage.at].pages_left);
+        if (pages == 0) return;
+        float sums[128] = {};
+#pragma unroll 1
+        do {
+            release(stage, fetcher);
+            shared->scored[stage.at].wait(stage.lap);
+            const float2 shrinks = shared->shrinks[stage.at][threadIdx.x % 128 / 4];
+            if (__any_sync(~0u, shrinks.x != 1 || shrinks.y != 1)) rescale(sums, shrinks);
+            const Tile* const tiles = shared->tiles[stage.at];
+            begin_products(sums);
+#pragma unroll
+            for (int i = 0; i < PAGE / 16; ++i)
+                add_values(sums, along_rows(tiles + TILES - 1, i), down_columns(tiles + 4 * half, i));
+            await_products(sums);
+        } while (--pages);
+
+        const Step& step = shared->steps[stage.at];
+        if (const int slot = uniform(step.slot); slot >= 0) write_part(parts, slot, half, sums);
+        else write_out(out, uniform(step.sequence), half, sums, shared->tiles[stage.at] + 4 * half);
+    }
+}
+
+extern "C" __global__ __launch_bounds__(384, 1) void attend(
+    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap cache,
+    const __grid_constant__ TensorMap out, const int* page_table, const int* lengths, float* parts,
+    float* logs, int4* splits, int batch, int width
+) {
+    const int warp = uniform(threadIdx.x / 32);
+    const Fetcher fetcher = {q, cache, page_table, lengths, splits, batch, width};
+    if (warp == FETCHING_WARP) fetcher.find_share();
+    if (threadIdx.x == 32) prefetch_map(q), prefetch_map(cache), prefetch_map(out);
+    if (const int i = threadIdx.x; i < STAGES) {
+        shared->full[i].init(1), shared->scored[i].init(128), shared->empty[i].init(8 * CLUSTER);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        fence_async_proxy();
+    }
+    sync_cluster();
+    asm volatile("griddepcontrol.launch_dependents;");
+    if (warp == FETCHING_WARP && elected())
+#pragma unroll 1
+        for (u32 i = 0; i < STAGES; ++i) fetcher.fill({i, 0});
+    __syncwarp();
+
+    if (warp < 8) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 160;");
+        sum_values(fetcher, out, parts, warp / 4);
+    } else {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+        score(logs);
+    }
+    // A block must outlive the other's arrivals at its barriers.
+    if (CLUSTER > 1) sync_cluster();
+}
+"""
+
+
+def _wgmma(name: str, n: int, *, in_registers: bool = False, transposed: bool = False) -> str:
+    """A function that adds a 64 x 16 by 16 x n product to `d`. PTX has to name each register of the sums."""
+    outputs = [f'"+f"(d[{i}])' for i in range(n // 2)]
+    inputs = [f'"r"(a[{i}])' for i in range(4)] if in_registers else ['"l"(a)']
+    *names, right = (f"%{i}" for i in range(len(outputs) + len(inputs) + 1))
+    sums, left = ", ".join(names[: n // 2]), ", ".join(names[n // 2 :])
+    operands = f"{{{left}}}, {right}, 1, 1, 1" if in_registers else f"{left}, {right}, 1, 1, 1, 0"
+    return f"""
+__device__ __forceinline__ void {name}(float* d, {"const u32*" if in_registers else "u64"} a, u64 b) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16"
+                 " {{{sums}}}, {operands}, {transposed:d};"
+                 : {", ".join(outputs)} : {", ".join(inputs)}, "l"(b));
+}}"""
+
+
+_attend = CudaKernel(
+    PRIMITIVES
+    + _wgmma("add_held", 64, in_registers=True)
+    + _wgmma("add_shared", 64)
+    + _wgmma("add_values", 256, transposed=True)
+    + ATTEND,
+    "attend",
+)
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    logs: tl.tensor,
+    splits: tl.tensor,
+    out: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> None:
+    """Some heads of a split sequence: each run counts by its share of the softmax's denominator."""
+    gdc_wait()
+    split = splits + 4 * tl.program_id(1)
+    sequence, slot, runs = tl.load(split).to(tl.int64), tl.load(split + 1).to(tl.int64), tl.load(split + 2)
+    if runs < 2:
+        return
+    head = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H)[None, :, None]
+    column = tl.arange(0, D)[None, None, :]
+    peak, mass = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32), tl.zeros((1, BLOCK_H, 1), tl.float32)
+    total = tl.zeros((1, BLOCK_H, D), tl.float32)
+    for start in range(0, runs, RUNS):
+        index = start + tl.arange(0, RUNS)[:, None, None]
+        row = (slot + index) * H + tl.minimum(head, H - 1)
+        log = tl.load(logs + row, index < runs, float("-inf"))
+        part = tl.load(parts + row * D + column, index < runs, 0.0)
+        higher = tl.maximum(peak, tl.max(log, 0, keep_dims=True))
+        weight, shrink = tl.exp2(log - higher), tl.exp2(peak - higher)
+        total = total * shrink + tl.sum(weight * part, 0, keep_dims=True)
+        peak, mass = higher, mass * shrink + tl.sum(weight, 0, keep_dims=True)
+    tl.store(out + (sequence * H + head) * D + column, total / mass, head < H)
+
+
+def run(
+    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, plan: Plan = (2, True, True)
+) -> Tensor:
+    (batch, width), heads = page_table.shape, q.shape[1]
+    groups = triton.cdiv(heads, BLOCK_HEADS)
+    start_cost, paired, evict = plan
+    cluster = 2 if paired and groups % 2 == 0 else 1
+    workers = max(1, torch.cuda.get_device_properties(q.device).multi_processor_count // groups)
+
+    out, splits = q.new_empty(batch, heads, LATENT), lengths.new_empty(min(batch, workers), 4)
+    parts = q.new_empty(batch + workers, heads, LATENT, dtype=torch.float32)
+    logs = parts.new_empty(batch + workers, heads)
+    _attend[(groups, workers), 384](
+        tensor_map(q, (1, 64, 64), swizzle=128),
+        tensor_map(cache, (1, 64, 64), swizzle=128),
+        tensor_map(out, (1, 16, 64), swizzle=128),
+        page_table,
+        lengths,
+        parts,
+        logs,
+        splits,
+        batch,
+        width,
+        shared_bytes=SHARED_BYTES,
+        cluster=cluster,
+        HEADS=heads,
+        CLUSTER=cluster,
+        START_COST=start_cost,
+        READ_ONCE=evict and groups == cluster,
+        SHARED_BYTES=SHARED_BYTES,
+    )
+    runs = min(32, triton.next_power_of_2(2 + workers // batch))
+    block_h = max(1, 16 // runs)
+    grid = triton.cdiv(heads, block_h), len(splits)
+    _merge[grid](parts, logs, splits, out, heads, LATENT, block_h, runs, launch_pdl=True)
+    return out
