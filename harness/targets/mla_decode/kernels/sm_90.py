@@ -7,24 +7,20 @@ weights, and two more each sum half of the values. Two blocks with the same page
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from harness.cuda import CudaKernel, tensor_map
 
 Plan = tuple[int, bool, bool]
-"""What starting a sequence costs, in pages; whether blocks pair up; and whether L2 drops read pages first."""
+"""What starting a sequence costs, in pages; whether many short sequences are dealt out whole, which needs
+no merge; and whether L2 fetches a page ahead of the ring."""
 
 KNOBS = {
     "plan": [
-        (0, True, True),
-        (1, True, True),
-        (2, True, True),
-        (3, True, True),
-        (1, True, False),
         (2, True, False),
-        (2, False, False),
+        (3, True, True),
+        (3, False, False),
+        (2, True, True),
     ]
 }
 LATENT, BLOCK_HEADS, SHARED_BYTES = 512, 64, 227 * 1024
@@ -116,6 +112,12 @@ void load_tile(Tile& to, const TensorMap& map, int3 at, Barrier& landed, u64 pol
                         "h"(short((1 << BLOCKS) - 1)), "l"(policy) : "memory");
 }
 
+__device__ void prefetch_bytes(const char* from, int bytes, u64 policy) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                 :: "l"(from), "r"(bytes), "l"(policy) : "memory");
+}
+
+__device__ void prefetch_far(const int* from) { asm volatile("prefetch.global.L2 [%0];" :: "l"(from)); }
 __device__ void prefetch(const int* from) { asm volatile("prefetch.global.L1 [%0];" :: "l"(from)); }
 __device__ void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
@@ -197,6 +199,7 @@ template <int N> __device__ void await_products(float (&sums)[N]) {
 
 ATTEND = r"""
 constexpr int STAGES = 3, TILES = 9, PAGE = 64, LATENT = 512, HELD = 31, FETCHING_WARP = 7;
+constexpr int TOKEN_BYTES = 1152, ROUNDS = 12;  // Each warp finds the sequence of one round of dealing.
 constexpr float SCALE = 0.10411754627697264f;  // log2(e) / sqrt(192)
 constexpr float SLACK = 4;  // Weights may reach 2^SLACK, so that the sums are seldom rescaled.
 
@@ -220,6 +223,7 @@ struct Shared {
     float2 shrinks[STAGES][32];
     Step steps[STAGES];
     Progress progress;
+    int dealt[ROUNDS];
     Barrier full[STAGES], scored[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -241,7 +245,47 @@ struct Fetcher {
     const TensorMap &q, &cache;
     const int *page_table, *lengths;
     int4* splits;
+    const char* tokens;
     int batch, width;
+
+    // Whole sequences are dealt to the blocks back and forth, longest first. SORTED is a power of two that
+    // holds the batch. The key of the wanted rank is found a bit at a time.
+    __device__ __forceinline__ void deal(int turn) const {
+        constexpr int EACH = SORTED ? SORTED / 32 : 1, SPAN = 32 * EACH;
+        const int workers = gridDim.y, worker = blockIdx.y, lane = threadIdx.x % 32;
+        const int rank = turn * workers + (turn % 2 ? workers - 1 - worker : worker);
+        int chosen = -1;
+        if (rank < batch) {
+            int keys[EACH], found = 0;
+#pragma unroll
+            for (int i = 0; i < EACH; ++i) {
+                const int sequence = 32 * i + lane, length = __ldg(lengths + min(sequence, batch - 1));
+                keys[i] = sequence < batch ? count_pages(length) * SPAN + sequence : 0;
+            }
+#pragma unroll 1
+            for (int bit = 1 << (31 - __clz(width * SPAN)); bit; bit >>= 1) {
+                int above = 0;
+#pragma unroll
+                for (int i = 0; i < EACH; ++i) above += keys[i] >= (found | bit);
+                if (__reduce_add_sync(~0u, above) > rank) found |= bit;
+            }
+            chosen = found & (SPAN - 1);
+            prefetch(page_table + (chosen * width + min(lane, width - 1)));
+        }
+        if (lane == 0) shared->dealt[turn] = chosen;
+        if (threadIdx.x == 0) shared->progress = {0, 0, 0, 0, -1, 0, 0};
+    }
+
+    // With whole sequences, `place` counts the rounds.
+    __device__ bool take_dealt(Progress& now) const {
+        if (now.place == ROUNDS) return false;
+        const int sequence = shared->dealt[now.place];
+        if (sequence < 0) return false;
+        const int length = __ldg(lengths + sequence);
+        ++now.place;
+        now.sequence = sequence, now.length = length, now.page = 0, now.end = count_pages(length);
+        return true;
+    }
 
     // Each lane adds up some sequences. The walk starts with the lane in which the share does.
     __device__ void find_share() const {
@@ -299,7 +343,13 @@ struct Fetcher {
 #pragma unroll 1
             for (int i = blockIdx.x % CLUSTER; i < TILES; i += CLUSTER)
                 load_tile<CLUSTER>(tiles[i], cache, {64 * i, -padding, page}, full, cache_policy(READ_ONCE));
-        } else if (find_run(now)) {
+            if (AHEAD && now.page < now.end) {
+                const int next = __ldg(page_table + (now.sequence * width + now.page));
+                const int bytes = min(PAGE, now.length - PAGE * now.page) * (TOKEN_BYTES / CLUSTER);
+                const char* const from = tokens + u64(next) * (PAGE * TOKEN_BYTES);
+                prefetch_bytes(from + blockIdx.x % CLUSTER * bytes, bytes, cache_policy(READ_ONCE));
+            }
+        } else if (SORTED ? take_dealt(now) : find_run(now)) {
             const int head = 64 * blockIdx.x, sequence = now.sequence;
             announce(stage, {sequence, now.slot, now.end - now.page}, TILES);
 #pragma unroll 1
@@ -416,11 +466,15 @@ __device__ __forceinline__ void release(Cursor& stage, const Fetcher& fetcher) {
 
 __device__ __forceinline__ void write_part(float* parts, int slot, int half, const float* sums) {
     const int head = first_head();
-    float* const to = parts + u64(slot * HEADS + head) * LATENT + (256 * half + threadIdx.x % 4 * 2);
+    // Of each 16 columns, vector t holds 2t, 2t + 1, 2t + 8 and 2t + 9. The merge puts them in order.
+    float4* const to =
+        reinterpret_cast<float4*>(parts + u64(slot * HEADS + head) * LATENT) + (64 * half + threadIdx.x % 4);
 #pragma unroll
-    for (int i = 0; i < 128; i += 2)
-        if (const int down = i / 2 % 2 * 8; HEADS % 64 == 0 || head + down < HEADS)
-            *reinterpret_cast<float2*>(to + down * LATENT + i / 4 * 8) = {sums[i], sums[i + 1]};
+    for (int i = 0; i < 32; ++i) {
+        const int down = i % 2 * 8, at = i / 2 * 8 + i % 2 * 2;
+        if (HEADS % 64 == 0 || head + down < HEADS)
+            to[down * (LATENT / 4) + i / 2 * 4] = float4{sums[at], sums[at + 1], sums[at + 4], sums[at + 5]};
+    }
 }
 
 // The output leaves through the tiles of the values that were summed last.
@@ -470,12 +524,19 @@ void sum_values(const Fetcher& fetcher, const TensorMap& out, float* parts, int 
 extern "C" __global__ __launch_bounds__(384, 1) void attend(
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap cache,
     const __grid_constant__ TensorMap out, const int* page_table, const int* lengths, float* parts,
-    float* logs, int4* splits, int batch, int width
+    float* logs, int4* splits, const char* tokens, int batch, int width
 ) {
     const int warp = uniform(threadIdx.x / 32);
-    const Fetcher fetcher = {q, cache, page_table, lengths, splits, batch, width};
-    if (warp == FETCHING_WARP) fetcher.find_share();
-    if (threadIdx.x == 32) prefetch_map(q), prefetch_map(cache), prefetch_map(out);
+    const Fetcher fetcher = {q, cache, page_table, lengths, splits, tokens, batch, width};
+    if (threadIdx.x == 352) prefetch_map(q), prefetch_map(cache), prefetch_map(out);
+    // Between them, the blocks bring the page table to L2 while the lengths are on their way.
+    if (warp == 10) {
+        const int entry = 8 * (32 * (blockIdx.y * gridDim.x + blockIdx.x) + threadIdx.x % 32);
+        if (entry < batch * width) prefetch_far(page_table + entry);
+    }
+    __syncwarp();
+    if (SORTED) fetcher.deal(warp);
+    else if (warp == FETCHING_WARP) fetcher.find_share();
     if (const int i = threadIdx.x; i < STAGES) {
         shared->full[i].init(1), shared->scored[i].init(128), shared->empty[i].init(8 * CLUSTER);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -526,47 +587,121 @@ _attend = CudaKernel(
 )
 
 
-@triton.jit
-def _merge(
-    parts: tl.tensor,
-    logs: tl.tensor,
-    splits: tl.tensor,
-    out: tl.tensor,
-    H: tl.constexpr,
-    D: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    RUNS: tl.constexpr,
-) -> None:
-    """Some heads of a split sequence: each run counts by its share of the softmax's denominator."""
-    gdc_wait()
-    split = splits + 4 * tl.program_id(1)
-    sequence, slot, runs = tl.load(split).to(tl.int64), tl.load(split + 1).to(tl.int64), tl.load(split + 2)
-    if runs < 2:
-        return
-    head = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H)[None, :, None]
-    column = tl.arange(0, D)[None, None, :]
-    peak, mass = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32), tl.zeros((1, BLOCK_H, 1), tl.float32)
-    total = tl.zeros((1, BLOCK_H, D), tl.float32)
-    for start in range(0, runs, RUNS):
-        index = start + tl.arange(0, RUNS)[:, None, None]
-        row = (slot + index) * H + tl.minimum(head, H - 1)
-        log = tl.load(logs + row, index < runs, float("-inf"))
-        part = tl.load(parts + row * D + column, index < runs, 0.0)
-        higher = tl.maximum(peak, tl.max(log, 0, keep_dims=True))
-        weight, shrink = tl.exp2(log - higher), tl.exp2(peak - higher)
-        total = total * shrink + tl.sum(weight * part, 0, keep_dims=True)
-        peak, mass = higher, mass * shrink + tl.sum(weight, 0, keep_dims=True)
-    tl.store(out + (sequence * H + head) * D + column, total / mass, head < H)
+MERGE = r"""
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+__device__ float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+__device__ __forceinline__ float sum_ways(float x) {
+#pragma unroll
+    for (int by = 32 / WAYS; by < 32; by *= 2) x += __shfl_xor_sync(~0u, x, by);
+    return x;
+}
+
+// A warp has some columns of one head of a split sequence, and shares its runs among WAYS groups of lanes.
+// A thread loads VECTORS vectors from each of DEPTH runs at once. Each run counts by its share of the
+// softmax's denominator.
+extern "C" __global__ __launch_bounds__(256) void merge_runs(
+    float4* parts, float* logs, int4* splits, uint2* out
+) {
+    constexpr int ROW = 128, LANES = 32 / WAYS, WARPS = ROW / (LANES * VECTORS);
+    const int lane = threadIdx.x % 32, warp = 8 * blockIdx.x + threadIdx.x / 32;
+    const int head = warp / WARPS, column = warp % WARPS * LANES * VECTORS + lane % LANES;
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    const int4 split = splits[blockIdx.y];
+    const int sequence = split.x, slot = split.y, runs = split.z;
+    if (runs < 2 || head >= HEADS) return;
+
+    float peak = -3e38f, mass = 0;
+    float4 total[VECTORS] = {};
+#pragma unroll 1
+    for (int first = lane / LANES; first < runs; first += WAYS * DEPTH) {
+        const u64 row = u64(slot + first) * HEADS + head;
+        const float* const first_log = logs + row;
+        const float4* const first_part = parts + row * ROW + column;
+        float levels[DEPTH];
+        float4 part[DEPTH][VECTORS];
+#pragma unroll
+        for (int i = 0; i < DEPTH; ++i) {
+            const bool live = first + i * WAYS < runs;
+            levels[i] = -3e38f;
+            if (live) levels[i] = first_log[i * WAYS * HEADS];
+#pragma unroll
+            for (int j = 0; j < VECTORS; ++j) {
+                part[i][j] = float4{0.f, 0.f, 0.f, 0.f};
+                if (live) part[i][j] = first_part[i * WAYS * HEADS * ROW + j * LANES];
+            }
+        }
+        float higher = peak;
+#pragma unroll
+        for (int i = 0; i < DEPTH; ++i) higher = fmaxf(higher, levels[i]);
+        const float shrink = power_of_two(peak - higher);
+        peak = higher, mass *= shrink;
+#pragma unroll
+        for (int j = 0; j < VECTORS; ++j)
+            total[j].x *= shrink, total[j].y *= shrink, total[j].z *= shrink, total[j].w *= shrink;
+#pragma unroll
+        for (int i = 0; i < DEPTH; ++i) {
+            const float weight = power_of_two(levels[i] - peak);
+            mass += weight;
+#pragma unroll
+            for (int j = 0; j < VECTORS; ++j) {
+                total[j].x += weight * part[i][j].x, total[j].y += weight * part[i][j].y;
+                total[j].z += weight * part[i][j].z, total[j].w += weight * part[i][j].w;
+            }
+        }
+    }
+
+    float top = peak;
+#pragma unroll
+    for (int by = LANES; by < 32; by *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, by));
+    const float share = power_of_two(peak - top), factor = __fdividef(share, sum_ways(share * mass));
+    // Neighbours swap a pair of columns, which leaves each with four in a row.
+    const int odd = lane % 2;
+    uint2* const to = out + (u64(sequence) * HEADS + head) * ROW + (column / 4 * 4 + 2 * odd + lane / 2 % 2);
+#pragma unroll
+    for (int j = 0; j < VECTORS; ++j) {
+        const float x = sum_ways(total[j].x * factor), y = sum_ways(total[j].y * factor);
+        const float z = sum_ways(total[j].z * factor), w = sum_ways(total[j].w * factor);
+        const u32 low = pack(x, y), high = pack(z, w);
+        const u32 other = __shfl_xor_sync(~0u, odd ? low : high, 1);
+        if (lane < LANES) to[j * LANES] = uint2{odd ? other : low, odd ? high : other};
+    }
+}
+"""
+
+_merge = CudaKernel(MERGE, "merge_runs")
+
+
+def _merge_shape(rows: int, runs: int) -> tuple[int, int, int]:
+    """WAYS, VECTORS and DEPTH, for so many heads in all, each in up to about so many runs."""
+    if rows <= 256 and runs > 8:
+        return 4, 1, 9
+    if rows >= 2048 and runs <= 4:
+        return 1, 4, min(runs, 3)
+    return 1, 1, min(runs, 8)
 
 
 def run(
-    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, plan: Plan = (2, True, True)
+    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, plan: Plan = (2, True, False)
 ) -> Tensor:
     (batch, width), heads = page_table.shape, q.shape[1]
     groups = triton.cdiv(heads, BLOCK_HEADS)
-    start_cost, paired, evict = plan
-    cluster = 2 if paired and groups % 2 == 0 else 1
+    start_cost, deal, ahead = plan
+    cluster = 2 if groups % 2 == 0 else 1
     workers = max(1, torch.cuda.get_device_properties(q.device).multi_processor_count // groups)
+    # Dealing leaves blocks uneven by at most one sequence, so it is for many short ones.
+    whole = deal and width <= 32 and 3 * workers // 2 <= batch <= min(512, 12 * workers)
 
     out, splits = q.new_empty(batch, heads, LATENT), lengths.new_empty(min(batch, workers), 4)
     parts = q.new_empty(batch + workers, heads, LATENT, dtype=torch.float32)
@@ -580,6 +715,7 @@ def run(
         parts,
         logs,
         splits,
+        cache,
         batch,
         width,
         shared_bytes=SHARED_BYTES,
@@ -587,11 +723,15 @@ def run(
         HEADS=heads,
         CLUSTER=cluster,
         START_COST=start_cost,
-        READ_ONCE=evict and groups == cluster,
+        READ_ONCE=groups == cluster,
+        SORTED=max(32, triton.next_power_of_2(batch)) if whole else 0,
+        AHEAD=bool(ahead) and cache.is_contiguous(),
         SHARED_BYTES=SHARED_BYTES,
     )
-    runs = min(32, triton.next_power_of_2(2 + workers // batch))
-    block_h = max(1, 16 // runs)
-    grid = triton.cdiv(heads, block_h), len(splits)
-    _merge[grid](parts, logs, splits, out, heads, LATENT, block_h, runs, launch_pdl=True)
+    if not whole:
+        ways, vectors, depth = _merge_shape(len(splits) * heads, 2 + 2 * workers // batch)
+        grid = triton.cdiv(heads * (4 * ways // vectors), 8), len(splits)
+        _merge[grid, 256](
+            parts, logs, splits, out, dependent=True, HEADS=heads, WAYS=ways, VECTORS=vectors, DEPTH=depth
+        )
     return out

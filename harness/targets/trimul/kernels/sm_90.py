@@ -12,14 +12,12 @@ from torch import Tensor
 
 from harness.cuda import CudaKernel, tensor_map
 
-KNOBS = {
-    "cluster": [1, 2],
-    "ahead": [1, 2, 5],
-    "finishers": [2, 4],
-    "interleaved": [(False, False), (True, False), (False, True), (True, True)],
-}
+KNOBS = {"rest": [1, 2, 3], "ahead": [1, 2, 3]}
+"""For how many chunks a warpgroup rests between tiles, and during how many L2 fetches its next tile."""
 
 HIDDEN, TILE, KIB = 128, 64, 1024
+FEW_TILES = 4096
+"""Up to here, a good part of the batched product is still in L2 when the last pass begins."""
 
 PRIMITIVES = r"""
 using u16 = unsigned short;
@@ -97,6 +95,9 @@ struct Barrier {
         asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
                      :: "r"(address(this)), "r"(arrivals) : "memory");
     }
+    __device__ void arrive(int count) {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" :: "r"(address(this)), "r"(count) : "memory");
+    }
     __device__ void arrive_in(int block) {
         asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
                      "mbarrier.arrive.shared::cluster.b64 _, [there]; }"
@@ -112,9 +113,12 @@ struct Barrier {
     }
 };
 
-__device__ void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :: "r"(address(to)), "l"(from), "r"(bytes), "r"(address(&landed)) : "memory");
+enum Policy : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000 };
+
+__device__ void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, u64 policy = EVICT_NORMAL) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;"
+                 :: "r"(address(to)), "l"(from), "r"(bytes), "r"(address(&landed)), "l"(policy) : "memory");
 }
 
 // Starts adding 64 x 64 values in registers, times a block, to a thread's 64 sums.
@@ -179,8 +183,13 @@ extern "C" __global__ void pack(
 """
 
 PROJECT = r"""
-constexpr int STAGES = 10, BLOCKS = CHUNKS * D / 64;
-constexpr bool RESIDENT = BLOCKS == STAGES;
+constexpr int STAGES = 10, DEPTH = D / 64;              // Blocks in shared memory, and in a chunk.
+constexpr bool RESIDENT = CHUNKS * DEPTH == STAGES;     // Else a third warpgroup streams the weights.
+constexpr int EARLY = D == 128 ? 2 : D <= 384 ? 1 : 0;  // How many of a thread's rows fit beside its sums.
+
+// The chunks come round and round, one in each slot. A warpgroup takes five in a row, wherever they start,
+// and rests for REST slots while it loads its next tile. The second runs LAG behind, so one always works.
+constexpr int PERIOD = CHUNKS + REST, LAG = REST ? PERIOD / 2 : 0;
 
 struct Shared {
     Block weights[STAGES];
@@ -196,39 +205,54 @@ struct Cursor {
     __device__ void advance() {
         if (++at == STAGES) at = 0, lap ^= !RESIDENT;
     }
+    __device__ void skip(u32 slots) { at += slots * DEPTH, lap ^= at / STAGES % 2, at %= STAGES; }
 };
 
 __device__ void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // The blocks of a cluster each fetch a part of the weights, for all.
-__device__ void stream_weights(const Block* blocks, int rounds) {
+__device__ void fetch_weights(const Block& block, int stage) {
     constexpr u32 PART = sizeof(Block) / CLUSTER;
     const int row = blockIdx.x % CLUSTER * 128 / CLUSTER;
-    Cursor stage;
-    for (int i = 0; i < (RESIDENT ? 1 : rounds) * BLOCKS; ++i, stage.advance()) {
-        Barrier& full = shared->full[stage.at];
-        shared->empty[stage.at].wait(stage.lap ^ 1);
-        full.arrive_expecting(sizeof(Block));
-        void* to = shared->weights[stage.at].values[row];
-        const void* from = blocks[i % BLOCKS].values[row];
-        if (CLUSTER == 1) copy_bulk(to, from, PART, full);
-        else asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                          ".multicast::cluster [%0], [%1], %2, [%3], %4;"
-                          :: "r"(address(to)), "l"(from), "r"(PART), "r"(address(&full)),
-                             "h"(u16((1 << CLUSTER) - 1)) : "memory");
-    }
+    Barrier& full = shared->full[stage];
+    void* to = shared->weights[stage].values[row];
+    full.arrive_expecting(sizeof(Block));
+    if (CLUSTER == 1) copy_bulk(to, &block, PART, full);
+    else asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                      ".multicast::cluster [%0], [%1], %2, [%3], %4;"
+                      :: "r"(address(to)), "l"(block.values[row]), "r"(PART), "r"(address(&full)),
+                         "h"(u16((1 << CLUSTER) - 1)) : "memory");
 }
+
+// It also releases each stage on behalf of a warpgroup that rests.
+__device__ void stream_weights(const Block* blocks, int rounds) {
+    const auto works = [&](u32 slot) { return slot < rounds * PERIOD && slot % PERIOD < CHUNKS; };
+    Cursor stage;
+    for (u32 slot = 0; slot < rounds * PERIOD - REST + LAG; ++slot)
+        for (int i = 0; i < DEPTH; ++i, stage.advance()) {
+            shared->empty[stage.at].wait(stage.lap ^ 1);
+            if (!works(slot) || !works(slot - LAG)) shared->empty[stage.at].arrive(4 * CLUSTER);
+            fetch_weights(blocks[slot % CHUNKS * DEPTH + i], stage.at);
+        }
+}
+
+// A stage's barrier tells only odd laps from even, so a rest ends when the other warpgroup says so.
+__device__ void wake(int warpgroup) { asm volatile("bar.arrive %0, 256;" :: "r"(warpgroup + 3) : "memory"); }
+__device__ void sleep(int warpgroup) { asm volatile("bar.sync %0, 256;" :: "r"(warpgroup + 3) : "memory"); }
 
 __device__ void release(int stage) {
     if (!RESIDENT && threadIdx.x % 32 < CLUSTER) shared->empty[stage].arrive_in(threadIdx.x % 32);
 }
 
-// Four threads share a row. This one's values become the `lower` or upper half of its fragments.
-__device__ __forceinline__ void normalise(uint4* z, const float* row, bool lower) {
-    float4 x[D / 16];
-    float sum = 0, squares = 0;
+// Four threads share a row.
+__device__ __forceinline__ void load_row(float4 (&to)[D / 16], const float* row) {
 #pragma unroll
-    for (int i = 0; i < D / 16; ++i) x[i] = __ldcs((const float4*)row + 4 * i + threadIdx.x % 4);
+    for (int i = 0; i < D / 16; ++i) to[i] = __ldcs((const float4*)row + 4 * i + threadIdx.x % 4);
+}
+
+// This thread's values of a row become the `lower` or upper half of its fragments.
+__device__ __forceinline__ void normalise(uint4* z, float4 (&x)[D / 16], bool lower) {
+    float sum = 0, squares = 0;
 #pragma unroll
     for (const float4& v : x) sum += (v.x + v.y) + (v.z + v.w);
     const float mean = row_sum(sum) * (1.f / D);
@@ -248,7 +272,7 @@ __device__ __forceinline__ void normalise(uint4* z, const float* row, bool lower
 __device__ __forceinline__ void project_chunk(float* sums, const uint4* z, int chunk, Cursor& stage) {
     int previous;
 #pragma unroll
-    for (int i = 0; i < D / 64; ++i, previous = stage.at, stage.advance()) {
+    for (int i = 0; i < DEPTH; ++i, previous = stage.at, stage.advance()) {
         shared->full[stage.at].wait(stage.lap);
         multiply(sums, z + 4 * i, shared->weights[stage.at], i == 0);
         asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
@@ -299,52 +323,85 @@ __device__ __forceinline__ void write_gate(Gate& gate, const float* sums) {
     const auto pair = [&](int i) { return to_halves(gated(0.5f, sums[i]), gated(0.5f, sums[i + 1])); };
 #pragma unroll
     for (int i = 0; i < 64; i += 8)
-        gate.fragments[i / 8][threadIdx.x % 128] = {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)};
+        __stcs(&gate.fragments[i / 8][threadIdx.x % 128], {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)});
+}
+
+// Each of a warp's first 16 lanes has L2 fetch one of its rows.
+__device__ void prefetch(const float* x, Place place, int length) {
+    const float* row = x + place.pair(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, length) * D;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(row), "n"(4 * D));
 }
 
 // A warpgroup that is left over in the last round repeats the last tile, to keep the weights moving.
-extern "C" __global__ __launch_bounds__(384, 1) void project(
+extern "C" __global__ __launch_bounds__(RESIDENT ? 256 : 384, 1) void project(
     const __grid_constant__ TensorMap sides, Gate* gates, const float* x, const Mask* mask,
     const Block* blocks, const float2* biases, int batches, int length, int tiles
 ) {
-    if (threadIdx.x < STAGES) shared->full[threadIdx.x].init(1), shared->empty[threadIdx.x].init(8 * CLUSTER);
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (threadIdx.x < 64 * CHUNKS) shared->biases[threadIdx.x / 64][threadIdx.x % 64] = biases[threadIdx.x];
-    sync_cluster();
-    const int warpgroup = own_warpgroup(), stride = 2 * gridDim.x, lane = threadIdx.x % 32;
+    const int thread = threadIdx.x, lane = thread % 32, warpgroup = own_warpgroup(), stride = 2 * gridDim.x;
     const int rounds = (tiles - 2 * (blockIdx.x - blockIdx.x % CLUSTER) + stride - 1) / stride;
-    if (warpgroup == 2) {
+    int tile = min(2 * blockIdx.x + warpgroup, tiles - 1);
+    Place place(tile, length);
+    if (warpgroup < 2 && lane < 16) prefetch(x, place, length);
+    if (thread < STAGES) shared->full[thread].init(1), shared->empty[thread].init(8 * CLUSTER);
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    for (int i = thread; i < 64 * CHUNKS; i += blockDim.x) shared->biases[i / 64][i % 64] = biases[i];
+    sync_cluster();
+    if (!RESIDENT && warpgroup == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-        if (threadIdx.x == 256) stream_weights(blocks, rounds);
+        if (thread == 256) stream_weights(blocks, rounds);
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+        if (!RESIDENT) asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+        else if (thread < STAGES) fetch_weights(blocks[thread], thread);
+        __syncwarp();
+
+        float4 upper[D / 16], lower[D / 16];
+        Mask kept[2];
+        const auto pair = [&](Place of, int below) { return of.pair(own_row() + below, length); };
+        const auto load_masks = [&](Place of) { kept[0] = mask[pair(of, 0)], kept[1] = mask[pair(of, 8)]; };
+        const auto load_early = [&](Place of) {
+            if (EARLY >= 1) load_row(upper, x + pair(of, 0) * D);
+            if (EARLY == 2) load_row(lower, x + pair(of, 8) * D);
+        };
+        load_masks(place), load_early(place);
+
+        int chunk = warpgroup * LAG, buffer = 0;
         Cursor stage;
-        for (int round = 0; round < rounds; ++round) {
-            const int tile = min(round * stride + 2 * blockIdx.x + warpgroup, tiles - 1);
-            const Place place(tile, length);
-            uint4 z[D / 16];
-            float masks[2];
-#pragma unroll
-            for (int lower = 0; lower < 2; ++lower) {
-                const u64 pair = place.pair(own_row() + 8 * lower, length);
-                masks[lower] = mask[pair] * (SHRINK / 2);
-                normalise(z, x + pair * D, lower);
-            }
-            // Each of 16 lanes has L2 fetch a row of the next tile, during one of the last AHEAD chunks.
-            const u64 next = Place(tile + stride, length).pair(threadIdx.x % 128 / 32 * 16 + lane, length);
-            const int due = tile + stride < tiles && lane < 16 ? CHUNKS - 1 - lane * AHEAD / 16 : -1;
+        stage.skip(warpgroup * LAG);
 #pragma unroll 1
-            for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-                if (chunk == due)
-                    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                                 :: "l"(x + next * D), "n"(4 * D));
+        for (int round = 0; round < rounds; ++round) {
+            uint4 z[D / 16];
+            if (EARLY == 0) load_row(upper, x + pair(place, 0) * D);
+            if (EARLY == 1) load_row(lower, x + pair(place, 8) * D);
+            normalise(z, upper, false);
+            if (EARLY == 0) load_row(lower, x + pair(place, 8) * D);
+            normalise(z, lower, true);
+            const float masks[2] = {kept[0] * (SHRINK / 2), kept[1] * (SHRINK / 2)};
+            const Place next(min(tile + stride, tiles - 1), length);
+            load_masks(next);
+
+            float sums[64];
+            const int prefetching = CHUNKS - 1 - RESIDENT - lane * AHEAD / 16;
+            const auto compute = [&](int step) {
+                if (step == prefetching && lane < 16 && tile + stride < tiles) prefetch(x, next, length);
                 __syncwarp();
-                float sums[64];
                 project_chunk(sums, z, chunk, stage);
+                if (REST && (warpgroup ? step == PERIOD - LAG - 1 && round + 1 < rounds : step == LAG - 1))
+                    wake(1 - warpgroup);
+            };
+            const auto write = [&] {
                 const int plane = (chunk / 2 * batches + place.batch) * H + chunk % 2 * 64;
-                if (chunk == 4) write_gate(gates[tile], sums);
-                else write_side(sides, sums, masks, shared->outgoing[warpgroup][chunk % 2], place, plane);
-            }
+                if (chunk == CHUNKS - 1) write_gate(gates[tile], sums);
+                else write_side(sides, sums, masks, shared->outgoing[warpgroup][buffer ^= 1], place, plane);
+                chunk = (chunk + 1) % CHUNKS;
+            };
+
+            if (REST && round + warpgroup) sleep(warpgroup);
+#pragma unroll 1
+            for (int step = 0; step < CHUNKS - 1; ++step) compute(step), write();
+            // The last product frees z, so the next tile's loads can go ahead of its stores.
+            compute(CHUNKS - 1), load_early(next), write();
+            tile = min(tile + stride, tiles - 1), place = next, chunk = (chunk + REST) % CHUNKS;
+            stage.skip(REST);
         }
         asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     }
@@ -368,14 +425,15 @@ struct Shared {
 extern __shared__ __align__(1024) Shared shared[];
 
 __device__ void fetch(const TensorMap& mixed, const Gate& gate, Place place, int warpgroup) {
+    constexpr u64 POLICY = SPARE_L2 ? EVICT_FIRST : EVICT_NORMAL;
     Incoming& to = shared->incoming[warpgroup];
     Barrier& landed = shared->landed[warpgroup];
     landed.arrive_expecting(sizeof(Incoming));
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  :: "r"(address(to.mixed)), "l"(&mixed), "r"(place.column), "r"(place.row),
-                    "r"(place.batch * H), "r"(address(&landed)) : "memory");
-    copy_bulk(&to.gate, &gate, sizeof(Gate), landed);
+                    "r"(place.batch * H), "r"(address(&landed)), "l"(POLICY) : "memory");
+    copy_bulk(&to.gate, &gate, sizeof(Gate), landed, POLICY);
 }
 
 // Of a thread's 32 pairs of channels, the even ones are of its upper row.
@@ -480,12 +538,10 @@ _project = CudaKernel(WGMMA + PRIMITIVES + PROJECT, "project")
 _finish = CudaKernel(WGMMA + PRIMITIVES + FINISH, "finish")
 
 
-def _planes(x: Tensor, count: int, interleaved: bool) -> Tensor:
-    """Square matrices whose rows TMA can address. Interleaved, the same row of each lies together."""
+def _planes(x: Tensor, *counts: int) -> Tensor:
+    """Rows of the sequence's length, at addresses that TMA can take."""
     length = x.shape[1]
-    sizes = (length, count) if interleaved else (count, length)
-    planes = x.new_empty(*sizes, triton.cdiv(length, 8) * 8, dtype=torch.float16)[..., :length]
-    return planes.transpose(0, 1) if interleaved else planes
+    return x.new_empty(*counts, triton.cdiv(length, 8) * 8, dtype=torch.float16)[..., :length]
 
 
 def run(
@@ -501,10 +557,8 @@ def run(
     to_out_norm_weight: Tensor,
     to_out_norm_bias: Tensor,
     to_out_weight: Tensor,
-    cluster: int = 2,
+    rest: int = 2,
     ahead: int = 2,
-    finishers: int = 4,
-    interleaved: tuple[bool, bool] = (False, False),
 ) -> Tensor:
     batch, length, _, dim = x.shape
     tiles = batch * length * triton.cdiv(length, TILE)
@@ -515,8 +569,11 @@ def run(
     blocks, biases = x.new_empty(6 * HIDDEN * dim, dtype=torch.float16), x.new_empty(5 * HIDDEN)
     _pack[5 * HIDDEN + dim, 32](pointers, norm_weight, norm_bias, to_out_weight, blocks, biases, D=dim)
 
-    sides, gates = _planes(x, 2 * batch * HIDDEN, interleaved[0]), blocks.new_empty(tiles, TILE, HIDDEN)
-    _project[min(sms // cluster, triton.cdiv(tiles, 2 * cluster)) * cluster, 384](
+    # The same row of every channel lies together, so that a tile's stores fall on few pages.
+    sides = _planes(x, length, 2 * batch * HIDDEN).transpose(0, 1)
+    gates = blocks.new_empty(tiles, TILE, HIDDEN)
+    cluster, threads, rest = (1, 256, 0) if dim == 128 else (2, 384, rest)
+    _project[min(sms // cluster, triton.cdiv(tiles, 2 * cluster)) * cluster, threads](
         tensor_map(sides, (64, 1, TILE), swizzle=128),
         *(gates, x, mask, blocks, biases, batch, length, tiles),
         shared_bytes=195 * KIB,
@@ -524,14 +581,15 @@ def run(
         dependent=True,
         D=dim,
         CLUSTER=cluster,
+        REST=rest,
         AHEAD=ahead,
         Mask="float" if mask.is_floating_point() else "long long",
     )
 
     left, right = sides.chunk(2)
-    mixed, out = torch.bmm(left, right.mT, out=_planes(x, len(left), interleaved[1])), torch.empty_like(x)
+    mixed, out = torch.bmm(left, right.mT, out=_planes(x, len(left), length)), torch.empty_like(x)
 
-    warpgroups = min(finishers, (225 - dim // 4) // 32)
+    warpgroups = min(4 if dim == 128 or tiles <= FEW_TILES else 2, (225 - dim // 4) // 32)
     _finish[min(sms, triton.cdiv(tiles, warpgroups)), 128 * warpgroups](
         tensor_map(mixed, (HIDDEN, 1, TILE), swizzle=128),
         *(gates, to_out_norm_weight, to_out_norm_bias, blocks, out, length, tiles),
@@ -539,5 +597,6 @@ def run(
         dependent=True,
         D=dim,
         WARPGROUPS=warpgroups,
+        SPARE_L2=tiles <= FEW_TILES,
     )
     return out
