@@ -6,7 +6,9 @@ than timing it, so the studies take turns to propose, and every proposal is time
 
 import math
 import random
+from dataclasses import dataclass
 from itertools import cycle, islice
+from statistics import geometric_mean
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
@@ -19,6 +21,25 @@ Choice = tuple[int, ...]
 """For each knob, the index of its value."""
 
 ASKS_PER_SETTING = 6
+
+
+@dataclass(frozen=True)
+class Standing:
+    knobs: Knobs
+    ratios: dict[str, float]
+    """At each shape where the setting ran, its time over that of the fastest one there."""
+
+    @property
+    def mean(self) -> float:
+        return geometric_mean(self.ratios.values())
+
+    @property
+    def worst_shape(self) -> str:
+        return max(self.ratios, key=self.ratios.__getitem__)
+
+    @property
+    def wins(self) -> int:
+        return sum(ratio == 1 for ratio in self.ratios.values())
 
 
 def next_settings(space: Space, shapes: list[str], trials: list[Trial], count: int, seed: int) -> list[Knobs]:
@@ -38,15 +59,29 @@ def next_settings(space: Space, shapes: list[str], trials: list[Trial], count: i
 
 
 def best_knobs(trials: list[Trial]) -> dict[str, Knobs]:
-    """The fastest setting at each shape. One that went wrong at any shape is trusted at none."""
-    faulty = [trial.knobs for trial in trials if trial.failure not in (None, "compile", "limit")]
-    timed = [trial for trial in trials if trial.median_us and trial.knobs not in faulty]
-    return {t.shape: t.knobs for t in sorted(timed, key=lambda trial: -(trial.median_us or 0))}
+    """The fastest setting at each shape."""
+    return {t.shape: t.knobs for t in sorted(_trusted(trials), key=lambda trial: -(trial.median_us or 0))}
+
+
+def standings(trials: list[Trial]) -> list[Standing]:
+    """Each setting over all the shapes: first those that win at most shapes, then the nearest on average."""
+    trusted = _trusted(trials)
+    fastest, found = fastest_times(trusted), dict[str, Standing]()
+    for trial in trusted:
+        standing = found.setdefault(repr(sorted(trial.knobs.items())), Standing(trial.knobs, {}))
+        standing.ratios[trial.shape] = (trial.median_us or 0) / fastest[trial.shape]
+    return sorted(found.values(), key=lambda standing: (-standing.wins, standing.mean))
 
 
 def fastest_times(trials: list[Trial]) -> dict[str, float]:
     timed = sorted(((trial.median_us, trial.shape) for trial in trials if trial.median_us), reverse=True)
     return {shape: median_us for median_us, shape in timed}
+
+
+def _trusted(trials: list[Trial]) -> list[Trial]:
+    """Those with a time. A setting that went wrong at any shape is trusted at none."""
+    faulty = [trial.knobs for trial in trials if trial.failure not in (None, "compile", "limit")]
+    return [trial for trial in trials if trial.median_us and trial.knobs not in faulty]
 
 
 def _ask(study: optuna.Study, space: Space, tried: set[Choice], chance: random.Random) -> Choice:

@@ -24,6 +24,8 @@ def test_ideas_go_on_while_they_gain_and_are_judged_after_tuning(tmp_path, capsy
 
     asked = prompts(run)
     assert "| n=1 | 50.0 | 10.0 | 50.0 | 0 | BLOCK=2 |" in asked["plan 1"]
+    assert "| BLOCK=2 | 1 of 1 shapes | 1.00 | 1.00 at n=1 |" in asked["plan 1"]
+    assert "| defaults | 0 of 1 shapes | 2.00 | 2.00 at n=1 |" in asked["plan 1"]
     assert "look up wgmma-operand-race" in asked["attempt 1 at good"]
     assert "failed with `limit`, such as BLOCK=4 at n=1: too large" in asked["plan 1"]
     assert "The tuned knobs did not pass" in asked[f"judge {run.attempts('bad')[0].id}"]

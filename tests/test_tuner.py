@@ -1,7 +1,9 @@
 """The tuner against made-up times."""
 
+import pytest
+
 from harness.evidence import Trial
-from kernel_search.tuner import best_knobs, next_settings
+from kernel_search.tuner import best_knobs, next_settings, standings
 
 SPACE = {"a": [1, 2, 4, 8], "b": [1, 2, 4, 8], "c": [1, 2, 4, 8], "d": [1, 2, 4, 8]}
 IDEAL = {"small": {"a": 1, "b": 2, "c": 4, "d": 1}, "large": {"a": 8, "b": 2, "c": 4, "d": 8}}
@@ -40,3 +42,22 @@ def test_a_setting_that_is_wrong_anywhere_is_picked_nowhere():
         Trial(shape="large", knobs={"a": 1}, failure="wrong_output"),
     ]
     assert best_knobs(trials) == {"small": {"a": 2}}
+    assert [(s.knobs, s.mean) for s in standings(trials)] == [({"a": 2}, 1), ({"a": 4}, pytest.approx(1.5))]
+
+
+def test_settings_stand_by_their_wins_and_then_by_their_mean():
+    times = {1: (10, 400), 2: (11, 110), 4: (None, 100), 8: (20, 800)}
+    trials = [
+        Trial(shape=shape, knobs={"a": a}, median_us=us, failure=None if us else "limit")
+        for a, pair in times.items()
+        for shape, us in zip(IDEAL, pair, strict=True)
+    ]
+    found = standings(trials)
+    assert [(s.knobs["a"], s.wins, len(s.ratios)) for s in found] == [
+        (4, 1, 1),
+        (1, 1, 2),
+        (2, 0, 2),
+        (8, 0, 2),
+    ]
+    assert [s.mean for s in found] == pytest.approx([1, 2, 1.1, 4])
+    assert found[-1].worst_shape == "large"

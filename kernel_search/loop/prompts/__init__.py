@@ -14,7 +14,8 @@ from kernel_search.knowledge import Knowledge
 from kernel_search.loop.budget import ROOMS, count_tokens
 from kernel_search.loop.prompts import picks
 from kernel_search.run import Run
-from kernel_search.text import figure
+from kernel_search.text import describe_knobs, figure
+from kernel_search.tuner import standings
 from kernel_search.world_model import memory, outcomes
 from kernel_search.world_model.calibration import calibration
 from kernel_search.world_model.winners import winners
@@ -96,7 +97,12 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters.update(brief=_brief, diff=diff, fenced=_fenced, figure=figure)
+_TEMPLATES.filters.update(brief=_brief, diff=diff, fenced=_fenced, figure=figure, knobs=describe_knobs)
 _TEMPLATES.globals.update(
-    calibration=calibration, memory=memory, outcomes=outcomes, picks=picks, winners=winners
+    calibration=calibration,
+    memory=memory,
+    outcomes=outcomes,
+    picks=picks,
+    standings=standings,
+    winners=winners,
 )
