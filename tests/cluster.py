@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 from provider import Provider
-from support import command, free_port, is_alive, wait_until
+from support import command, free_port, is_alive, tied, wait_until
 
 from experiment_log.log import ExperimentLog
 from kernel_search.run import Run
@@ -47,7 +47,7 @@ class Node:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         with (output := self.folder / "output").open("w") as file:
             self.process = psutil.Popen(
-                arguments,
+                tied(arguments, "TERM"),
                 env=os.environ | cluster.environment | environment | {"PYTHONUNBUFFERED": "1"},
                 cwd=self.folder,
                 stdout=file,

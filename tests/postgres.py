@@ -3,11 +3,12 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
 
-from support import free_port
+from support import free_port, tied, wait_until
 
 PASSWORD = "hunter2-not-for-print"
 
@@ -35,12 +36,18 @@ class Postgres:
         shutil.rmtree(self.folder)
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k ''"
-        self._call("pg_ctl", "start", "--pgdata=data", "--log=log", f"--options={options}")
+        address = ["-h", "127.0.0.1", "-p", str(self.port)]
+        server = tied([self.programs() / "postgres", "-D", "data", "-k", "", *address], "QUIT")
+        with (log := self.folder / "log").open("a") as file:
+            self.process = subprocess.Popen(server, user=self.user, cwd=self.folder, stdout=file, stderr=file)
+        ask = [self.programs() / "pg_isready", "--quiet", *address]
+        wait_until(lambda: self.process.poll() is not None or subprocess.run(ask).returncode == 0)
+        assert self.process.poll() is None, log.read_text()
 
     def stop(self):
         """As in a crash."""
-        self._call("pg_ctl", "stop", "--pgdata=data", "--mode=immediate")
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
 
     def url(self, database):
         return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{database}"

@@ -64,6 +64,11 @@ def free_port():
             return port
 
 
+def tied(arguments, signal):
+    """A command that gets `signal` when the thread that started it ends, by whatever means."""
+    return ["setpriv", f"--pdeathsig={signal}", *arguments]
+
+
 def invoke(*arguments):
     """The command, in this process."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
