@@ -175,6 +175,14 @@ def test_of_kernels_that_have_been_judged_only_the_best_is_profiled_later(tmp_pa
     assert [attempt.profile is not None for attempt in run.attempts("idea")] == [True, False, False]
 
 
+@pytest.mark.parametrize("profile", [True, False])
+def test_the_judge_is_told_when_a_timed_kernel_has_no_profile(tmp_path, profile):
+    run = new_run(tmp_path / "log.db")
+    drive(run, ScriptedModel(idea=[80, 90, 95]), profile=profile)
+    asked = prompts(run)[f"judge {run.attempts('idea')[0].id}"]
+    assert ("It has not been profiled" in asked) != profile
+
+
 @pytest.mark.parametrize(("lanes", "count"), [(2, "two to four"), (12, "12")])
 def test_the_planner_is_asked_for_ideas_enough_for_the_lanes(tmp_path, lanes, count):
     run = new_run(tmp_path / "log.db")
