@@ -11,16 +11,17 @@ from torch import Tensor
 
 from harness.cuda import CudaKernel, tensor_map
 
-Plan = tuple[int, bool, bool]
-"""What starting a sequence costs, in pages; whether many short sequences are dealt out whole, which needs
-no merge; and whether L2 fetches a page ahead of the ring."""
+Plan = tuple[int, int, bool, int]
+"""What starting a sequence costs, in pages, with one group of heads and with several; whether L2 fetches a
+page ahead of the ring; and, with several groups, how many of the next page's 36 products of scores are
+issued before a page's weights are handed over."""
 
 KNOBS = {
     "plan": [
-        (2, True, False),
-        (3, True, True),
-        (3, False, False),
-        (2, True, True),
+        (2, 2, False, 28),
+        (1, 3, False, 36),
+        (2, 2, True, 32),
+        (0, 2, False, 0),
     ]
 }
 LATENT, BLOCK_HEADS, SHARED_BYTES = 512, 64, 227 * 1024
@@ -74,6 +75,18 @@ struct Barrier {
     }
     __device__ void arrive() {
         asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(address(this)) : "memory");
+    }
+    // A predicate and not a branch, so that it can stand among products in flight.
+    __device__ void arrive_if(u32 wanted) {
+        asm volatile("{ .reg .pred go; setp.ne.u32 go, %1, 0; @go mbarrier.arrive.shared.b64 _, [%0]; }"
+                     :: "r"(address(this)), "r"(wanted) : "memory");
+    }
+    __device__ u32 test(u32 parity) {
+        u32 passed;
+        asm volatile("{ .reg .pred over; mbarrier.test_wait.parity.shared.b64 over, [%1], %2;"
+                     "selp.b32 %0, 1, 0, over; }"
+                     : "=r"(passed) : "r"(address(this)), "r"(parity) : "memory");
+        return passed;
     }
     __device__ void arrive_in_block(int rank) {
         if (CLUSTER == 1) return arrive();
@@ -191,8 +204,10 @@ template <int N> __device__ void begin_products(float (&sums)[N]) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+__device__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 template <int N> __device__ void await_products(float (&sums)[N]) {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     pin(sums);
 }
 """
@@ -406,6 +421,17 @@ __device__ void hand_over(Cursor& stage) {
     stage.advance();
 }
 
+// If the run's next page has landed, its scores get the tensor cores first, so that this page's values are
+// summed under its softmax. A late page never holds a stage. Returns whether the arrival is still owed.
+__device__ __forceinline__ u32 hand_over_or_owe(Cursor& stage, bool more) {
+    Barrier& scored = shared->scored[stage.at];
+    stage.advance();
+    fence_async_proxy();
+    const u32 owed = shared->full[stage.at].test(stage.lap) & u32(more);
+    scored.arrive_if(owed ^ 1);
+    return owed;
+}
+
 __device__ __forceinline__ void score(float* logs) {
     for (Cursor stage;;) {
         shared->full[stage.at].wait(stage.lap);
@@ -420,18 +446,27 @@ __device__ __forceinline__ void score(float* logs) {
         sync_warpgroup(2);
 
         Softmax upper, lower;
+        u32 owed = 0;
 #pragma unroll 1
         while (pages--) {
             Tile* const keys = shared->tiles[stage.at];
             float scores[32] = {};
             shared->full[stage.at].wait(stage.lap);
+            Barrier& previous = shared->scored[stage.at ? stage.at - 1 : STAGES - 1];
+            static_assert(STAGGER <= HELD + 1 || STAGGER == 4 * TILES);
             begin_products(scores);
 #pragma unroll
-            for (int i = 0; i < HELD; ++i) add_held(scores, queries[i], along_rows(keys, i));
+            for (int i = 0; i < HELD; ++i) {
+                add_held(scores, queries[i], along_rows(keys, i));
+                if (STAGGER == i + 1) previous.arrive_if(owed);
+            }
             add_shared(scores, along_rows(shared->last_queries), along_rows(keys, HELD));
+            if (STAGGER == HELD + 1) previous.arrive_if(owed);
 #pragma unroll
             for (int i = 0; i < 4; ++i)
                 add_shared(scores, along_rows(&shared->rotary_queries, i), along_rows(keys + TILES - 1, i));
+            commit_products();
+            if (STAGGER == 4 * TILES) previous.arrive_if(owed);
             await_products(scores);
 
             if (const int padding = shared->steps[stage.at].padding) {
@@ -450,7 +485,8 @@ __device__ __forceinline__ void score(float* logs) {
             sync_warpgroup(2);
 #pragma unroll
             for (int i = 0; i < 4; ++i) store_fragment(keys + TILES - 1, i, scores + 8 * i);
-            hand_over(stage);
+            if (STAGGER == 0) hand_over(stage);
+            else owed = hand_over_or_owe(stage, pages != 0);
         }
     }
 }
@@ -512,6 +548,7 @@ void sum_values(const Fetcher& fetcher, const TensorMap& out, float* parts, int 
 #pragma unroll
             for (int i = 0; i < PAGE / 16; ++i)
                 add_values(sums, along_rows(tiles + TILES - 1, i), down_columns(tiles + 4 * half, i));
+            commit_products();
             await_products(sums);
         } while (--pages);
 
@@ -693,15 +730,16 @@ def _merge_shape(rows: int, runs: int) -> tuple[int, int, int]:
 
 
 def run(
-    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, plan: Plan = (2, True, False)
+    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, plan: Plan = (2, 2, False, 28)
 ) -> Tensor:
     (batch, width), heads = page_table.shape, q.shape[1]
     groups = triton.cdiv(heads, BLOCK_HEADS)
-    start_cost, deal, ahead = plan
+    narrow_cost, wide_cost, ahead, stagger = plan
+    start_cost = wide_cost if groups > 1 else narrow_cost
     cluster = 2 if groups % 2 == 0 else 1
     workers = max(1, torch.cuda.get_device_properties(q.device).multi_processor_count // groups)
     # Dealing leaves blocks uneven by at most one sequence, so it is for many short ones.
-    whole = deal and width <= 32 and 3 * workers // 2 <= batch <= min(512, 12 * workers)
+    whole = width <= 32 and 3 * workers // 2 <= batch <= min(512, 12 * workers)
 
     out, splits = q.new_empty(batch, heads, LATENT), lengths.new_empty(min(batch, workers), 4)
     parts = q.new_empty(batch + workers, heads, LATENT, dtype=torch.float32)
@@ -723,6 +761,7 @@ def run(
         HEADS=heads,
         CLUSTER=cluster,
         START_COST=start_cost,
+        STAGGER=stagger if groups > 1 else 0,
         READ_ONCE=groups == cluster,
         SORTED=max(32, triton.next_power_of_2(batch)) if whole else 0,
         AHEAD=bool(ahead) and cache.is_contiguous(),
