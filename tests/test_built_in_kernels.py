@@ -49,7 +49,6 @@ MISTAKES = {
         "incoming edges": (1, "left, right.mT", "left.mT, right"),
     },
 }
-SEARCHED = [name for name in MISTAKES if name != "embedding_backward"]
 
 
 def target(name):
@@ -87,7 +86,7 @@ def test_the_hopper_kernels_in_triton_are_right_at_the_last_small_shape(name):
     assert failure_at(name, for_hopper(name), -1) is None
 
 
-@pytest.mark.parametrize("name", SEARCHED)
+@pytest.mark.parametrize("name", MISTAKES)
 def test_the_hopper_kernel_compiles_with_no_spill_and_no_remark(name):
     made = job(target(name), for_hopper(name))
     build = compile_kernel(made, made.timed_cases({})[-1:])
@@ -135,7 +134,7 @@ def test_the_seed_passes_on_a_gpu(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SEARCHED)
+@pytest.mark.parametrize("name", MISTAKES)
 def test_on_hopper_its_kernel_passes_every_hidden_shape_and_the_sanitizer(name, card):
     if card.arch != "sm_90":
         pytest.skip("this is no Hopper")

@@ -1,10 +1,14 @@
+from statistics import median
+
 import pytest
 import torch
 from support import EXAMPLE, KERNEL, MOE, MOE_KERNELS, RMSNORM, before_launch, call, edit, target_with
 from verdicts import ELEMENTWISE, job, measured, running, target
 
+from harness import sandbox
 from harness.benchmark import sweep
 from harness.check import check
+from harness.child.timing import CALLS, HEAD_START_CYCLES, Replay
 from harness.errors import MachineError
 from harness.promotion import Entrant, challenge
 from harness.target import Target
@@ -125,6 +129,18 @@ def test_lines_that_are_asked_to_stay_in_l2_do_not_survive_between_calls():
     sticky = edit(plain, "column < columns, 0.0)", 'column < columns, 0.0, eviction_policy="evict_last")')
     slow, fast = (check(small, source, with_profile=False).score_us for source in (plain, sticky))
     assert fast > 0.9 * slow
+
+
+def test_a_brief_call_takes_as_long_after_an_idle_card_as_after_a_busy_one():
+    def time_after(cycles):
+        torch.cuda._sleep(cycles)
+        return replay.once()
+
+    with sandbox.alone("gpu"):
+        x = torch.zeros(8, device="cuda").add_(1)
+        replay = Replay(lambda: [x.add_(1)], in_graph=True)
+        idle, busy = (median(time_after(n) for _ in range(CALLS)) for n in (0, HEAD_START_CYCLES))
+    assert idle == pytest.approx(busy, rel=0.1)
 
 
 def test_a_kernel_that_overruns_its_shared_memory_is_rejected():

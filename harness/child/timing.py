@@ -105,8 +105,9 @@ def span_us(work: Callable[[], object], fence: Callable[[], object] = lambda: No
 def evict() -> None:
     """By a read, so that L2 holds no dirty lines to write back. Lines set to persist are released first."""
     evictor = _evictor()
-    cuda_driver().cuCtxResetPersistingL2Cache()
     torch.cuda._sleep(HEAD_START_CYCLES)
+    # A graph that is launched while this is still queued takes 1 to 2 us longer. Behind the sleep, all are.
+    cuda_driver().cuCtxResetPersistingL2Cache()
     evictor.sum()
 
 

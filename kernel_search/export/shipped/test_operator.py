@@ -1,5 +1,6 @@
 """The exported operator against its reference. With no GPU, set TRITON_INTERPRET=1 to run its kernel."""
 
+import ctypes
 import importlib
 import json
 import random
@@ -142,14 +143,16 @@ def _median_us(call: Callable[[], Any], untimed: int) -> float:
     """As it was logged: from a cold L2, and with untimed calls before each to keep the card loaded."""
     time.sleep(PAUSE_SECONDS)
     evictor = torch.ones(max(2**26, torch.cuda.get_device_properties().L2_cache_size), device="cuda")
+    driver = ctypes.CDLL("libcuda.so.1")
     spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(30)]
     for start, end in spans:
         for _ in range(untimed):
             call()
         torch.cuda._sleep(HEAD_START_CYCLES)
+        driver.cuCtxResetPersistingL2Cache()
         evictor.sum()
         start.record()
         call()
         end.record()
-    torch.cuda.synchronize()
+        end.synchronize()
     return float(statistics.median(1e3 * start.elapsed_time(end) for start, end in spans))
