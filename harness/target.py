@@ -44,14 +44,26 @@ def built_in_names() -> list[str]:
     return sorted(path.parent.name for path in BUILT_IN.glob("*/target.py"))
 
 
+def is_built_in(name: str, folder: Path) -> bool:
+    """A name that could as well mean a target in `folder` is refused."""
+    if name not in built_in_names():
+        return False
+    namesake = folder / name
+    if any((namesake / file).exists() for file in MAIN_FILES) and not namesake.samefile(BUILT_IN / name):
+        raise InputError(
+            f"{name} is both a built-in target and a folder: give {namesake.absolute()} or {BUILT_IN / name}"
+        )
+    return True
+
+
 def locate_target(name_or_path: str) -> Path:
     """The file meant by a built-in name, a path, or a folder that holds a target or a task."""
-    names = built_in_names()
-    path = BUILT_IN / name_or_path if name_or_path in names else Path(name_or_path).expanduser()
+    path = BUILT_IN / name_or_path if is_built_in(name_or_path, Path()) else Path(name_or_path).expanduser()
     if path.is_dir():
         return _main_file(path)
     if path.exists():
         return path
+    names = built_in_names()
     close = difflib.get_close_matches(name_or_path, names, n=1)
     hint = f"did you mean {close[0]}?" if close else f"built in: {', '.join(names)}"
     raise InputError(f"no target {name_or_path!r}: it is neither built in nor a file; {hint}")

@@ -1,17 +1,22 @@
 """The built-in targets' references, held against their contracts worked another way in float64."""
 
+import re
+import shutil
 from importlib import import_module
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support import EXAMPLE, invoke
 from test_mxfp4_moe import decode
 
 from harness import ROOT
 from harness.child.compare import row_error
+from harness.errors import InputError
 from harness.rules import load_rules
-from harness.target import built_in_names
+from harness.target import BUILT_IN, built_in_names, locate_target
+from kernel_search.batch.listing import read_listing
 
 
 def rmsnorm(x, weight):
@@ -197,3 +202,21 @@ def test_trimul_accepts_just_what_allclose_does():
             actual[index] += factor * step
             passes = target.compare(actual, expected) <= target.TOLERANCE
             assert passes == torch.allclose(actual, expected, 0.02, 0.02) == (abs(factor) < 1)
+
+
+def test_a_folder_with_a_built_in_name_is_never_passed_over_in_silence(tmp_path, monkeypatch):
+    mine = shutil.copytree(EXAMPLE, tmp_path / "rmsnorm")
+    (tmp_path / "softmax").mkdir()
+    (listing := tmp_path / "night.yaml").write_text("targets: [rmsnorm]")
+    with pytest.raises(InputError, match="both a built-in target and a folder"):
+        read_listing(listing)
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=re.escape(f"give {mine} or {BUILT_IN / 'rmsnorm'}")):
+        locate_target("rmsnorm")
+    assert locate_target("./rmsnorm").samefile(mine / "target.py")
+    assert locate_target("softmax") == BUILT_IN / "softmax" / "target.py"
+    assert "rmsnorm" in invoke("targets").stdout
+
+    monkeypatch.chdir(BUILT_IN)
+    assert locate_target("rmsnorm") == BUILT_IN / "rmsnorm" / "target.py"

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.files import parse_yaml, read_text
-from harness.target import built_in_names
+from harness.target import is_built_in
 
 MOST_TARGETS = 10_000
 YAML_LINE = re.compile(r"""^\s*(-(\s|--)|[\[{]|["']?\w+["']?:(\s|$))""", re.MULTILINE)
@@ -41,7 +41,7 @@ def read_listing(path: Path) -> Listing:
 
 def _expand(entry: str, folder: Path) -> list[str]:
     """Paths start from the batch file's folder. One that matches nothing is kept, to be reported."""
-    if entry in built_in_names():
+    if is_built_in(entry, folder):
         return [entry]
     path = Path(entry).expanduser()
     if (folder / path).exists():

@@ -179,10 +179,10 @@ def replay(
 
 def targets(json: Json = False) -> None:
     """The built-in targets."""
-    from harness.target import built_in_names, locate_target, read_target
+    from harness.target import BUILT_IN, built_in_names, read_target
     from kernel_search.cli import output
 
-    found = [read_target(locate_target(name)) for name in built_in_names()]
+    found = [read_target(BUILT_IN / name / "target.py") for name in built_in_names()]
     rows = [{"name": target.name, "description": target.description} for target in found]
     output.emit(rows, [f"{target.name}  {target.description}" for target in found], json)
 
