@@ -73,7 +73,7 @@ class Trial:
 @pytest.mark.parametrize(
     ("database", "kills", "ideas"),
     [
-        ("sqlite", 3, 2),
+        ("sqlite", 2, 2),
         pytest.param("sqlite", 20, 6, marks=pytest.mark.slow),
         pytest.param("postgres", 20, 6, marks=pytest.mark.slow),
     ],
@@ -211,6 +211,7 @@ def test_the_disk_of_the_log_fills_up(cluster, server, tmp_path, small_disk):
     trial.finish()
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_never_held_against_a_kernel(small_disk):
     folder, prefix, seen_here = small_disk
     script = """

@@ -37,12 +37,13 @@ def test_ideas_go_on_while_they_gain_and_are_judged_after_tuning(tmp_path, capsy
     assert all(part in shown for part in ("50.0% of the floor", "50.00x as fast as eager", "1 wrong_output"))
 
 
-def test_a_run_cut_off_after_any_event_ends_the_same_and_pays_for_no_reply_twice(tmp_path):
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_run_cut_off_after_any_event_ends_the_same_and_pays_for_no_reply_twice(tmp_path, stride):
     attempts = {"only": ["1 # wrong", 80, 90, 95]}
     whole = new_run(tmp_path / "whole.db")
     expected = [c.score_us for c in drive(whole, ScriptedModel(**attempts)).candidates]
     history = [event.model_dump_json() for _, event in whole.log.events(whole.id)]
-    for cut in [*range(3, 29), *range(len(history) - 9, len(history))]:
+    for cut in [*range(3, 29), *range(len(history) - 9, len(history))][::stride]:
         run = new_run(tmp_path / f"{cut}.db")
         for candidate in whole.candidates.values():
             run.log.add_source(whole.source(candidate))

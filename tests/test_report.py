@@ -73,6 +73,7 @@ def test_an_untimed_run_shows_no_time(look):
     assert ("has had no GPU" in text, "4 of 6" in text, "µs" in text) == (True, True, False)
 
 
+@pytest.mark.slow
 def test_a_run_of_2000_candidates(look):
     assert "of 2000" in look(runs.large(2000))
     assert look.ask("[document.querySelectorAll('.entry .source').length, document.images.length]") == [

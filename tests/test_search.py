@@ -69,7 +69,8 @@ def test_with_no_model_and_no_gpu_a_run_verifies_and_says_what_it_did_not_measur
     assert (status, replayed["logged_verdict"], replayed["ratios"]) == (0, "passed", {})
 
 
-def test_a_model_repairs_its_kernels_from_the_feedback(tmp_path, server):
+@pytest.mark.parametrize("runs", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_model_repairs_its_kernels_from_the_feedback(tmp_path, server, runs):
     (config := tmp_path / "config.yaml").write_text(
         "lanes: 1\nprices: {openai/scripted: {input: 2, output: 10}}"
     )
@@ -106,6 +107,8 @@ def test_a_model_repairs_its_kernels_from_the_feedback(tmp_path, server):
     assert "It divides by BLOCK" in prompts[7]
     assert "is the same as" in prompts[8]
     assert "You predicted 2x" in prompts[9]
+    if runs == 1:
+        return
 
     # A second run starts from the first one's kernel, checks nothing twice, and is told what mended what.
     server.script += [PLAN, block(WRONG), 401]
