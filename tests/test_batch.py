@@ -36,6 +36,7 @@ def listing(tmp_path):
     return file
 
 
+@pytest.mark.slow
 def test_a_batch_outlives_its_bad_targets_keeps_to_one_budget_and_goes_on(listing, server, postgres):
     """A call costs a dollar, and may cost ten."""
     log = postgres.new_database()

@@ -16,15 +16,12 @@ from harness.targets.mxfp4_moe.target import CHECK_SHAPES
 LEFT_OUT = ("make test", "API_KEY=")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "verified"),
     [
         ("--target examples/rmsnorm", {"seed": ("passed", 2)}),
-        pytest.param(
-            "",
-            {"seed": ("passed", len(CHECK_SHAPES) + 1), "sm_90": ("unverified", 0)},
-            marks=pytest.mark.slow,
-        ),
+        ("", {"seed": ("passed", len(CHECK_SHAPES) + 1), "sm_90": ("unverified", 0)}),
     ],
     ids=["with a target that compiles quickly", "as they stand"],
 )
