@@ -44,40 +44,32 @@ def built_in_names() -> list[str]:
     return sorted(path.parent.name for path in BUILT_IN.glob("*/target.py"))
 
 
-def is_built_in(name: str, folder: Path) -> bool:
-    """A name that could as well mean a target in `folder` is refused."""
-    if name not in built_in_names():
-        return False
-    namesake = folder / name
-    if any((namesake / file).exists() for file in MAIN_FILES) and not namesake.samefile(BUILT_IN / name):
-        raise InputError(
-            f"{name} is both a built-in target and a folder: give {namesake.absolute()} or {BUILT_IN / name}"
-        )
-    return True
-
-
-def locate_target(name_or_path: str) -> Path:
-    """The file meant by a built-in name, a path, or a folder that holds a target or a task."""
-    path = BUILT_IN / name_or_path if is_built_in(name_or_path, Path()) else Path(name_or_path).expanduser()
+def locate_target(name_or_path: str, folder: Path = Path()) -> Path:
+    """The file meant by a built-in name, or by a path from `folder` to a target, a task or their folder."""
+    path, names = folder / Path(name_or_path).expanduser(), built_in_names()
+    if name_or_path in names:
+        namesake, path = path, BUILT_IN / name_or_path
+        if _main_files(namesake) and not namesake.samefile(path):
+            raise InputError(
+                f"{name_or_path} is both a built-in target and a folder: give {namesake.absolute()} or {path}"
+            )
     if path.is_dir():
-        return _main_file(path)
+        if len(files := _main_files(path)) != 1:
+            raise InputError(
+                f"the folder {path} holds none of {', '.join(MAIN_FILES)}: give the target's own file"
+            )
+        return files[0]
     if path.exists():
         return path
-    names = built_in_names()
     close = difflib.get_close_matches(name_or_path, names, n=1)
     hint = f"did you mean {close[0]}?" if close else f"built in: {', '.join(names)}"
     raise InputError(f"no target {name_or_path!r}: it is neither built in nor a file; {hint}")
 
 
-def _main_file(folder: Path) -> Path:
-    if found := next(filter(Path.exists, map(folder.joinpath, MAIN_FILES)), None):
-        return found
-    definitions = [path for path in folder.glob("*.json") if path.with_suffix(".jsonl").exists()]
-    if len(definitions) != 1:
-        raise InputError(
-            f"the folder {folder} holds none of {', '.join(MAIN_FILES)}: give the target's own file"
-        )
-    return definitions[0]
+def _main_files(folder: Path) -> list[Path]:
+    """The first with a known name, or else each definition that has its workloads beside it."""
+    named = [path for path in map(folder.joinpath, MAIN_FILES) if path.exists()]
+    return named[:1] or [path for path in folder.glob("*.json") if path.with_suffix(".jsonl").exists()]
 
 
 def read_target(path: Path, timeout: float = 120) -> Target:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from types import SimpleNamespace
 
@@ -40,8 +41,11 @@ def listing(tmp_path):
 def test_a_batch_outlives_its_bad_targets_keeps_to_one_budget_and_goes_on(listing, server, postgres):
     """A call costs a dollar, and may cost ten."""
     log = postgres.new_database()
-    with listing.open("a") as file:
-        file.write("prices: {openai/scripted: {input: 0, output: 10000}}\nreply_tokens: 1000\n")
+    shutil.copytree(listing.parent / "ops" / "fast", listing.with_name("rmsnorm"))
+    listing.write_text(
+        listing.read_text().replace("absent.py", "absent.py, rmsnorm")
+        + "prices: {openai/scripted: {input: 0, output: 10000}}\nreply_tokens: 1000\n"
+    )
     repeated = answer_from(server, log, ScriptedModel(tiles=[3000, "typo", "typo", "typo"]))
 
     def batch(*options):
@@ -51,15 +55,14 @@ def test_a_batch_outlives_its_bad_targets_keeps_to_one_budget_and_goes_on(listin
     with Cluster() as cluster:
         cluster.join()
         scores, status = batch("--model", "openai/scripted", "--max-dollars", 23)
-        broken, fast, slow, absent = scores["targets"]
-        assert ("SyntaxError" in broken["problem"], "no target" in absent["problem"], status) == (
-            True,
-            True,
-            2,
-        )
+        broken, fast, slow, absent, namesake = scores["targets"]
+        assert status == 2
+        assert "SyntaxError" in broken["problem"]
+        assert "no target" in absent["problem"]
+        assert "both a built-in target and a folder" in namesake["problem"]
         assert [row["speedup"] for row in (fast, slow)] == pytest.approx([20, 2 / 3])
         assert (fast["dollars"], slow["dollars"]) == (2, 2)
-        assert (scores["passed"], scores["share_faster"], scores["dollars"]) == (2, 1 / 4, 4)
+        assert (scores["passed"], scores["share_faster"], scores["dollars"]) == (2, 1 / 5, 4)
         assert scores["geometric_mean"] == pytest.approx((20 * 2 / 3) ** 0.5)
 
         again, _ = batch("--max-dollars", 100)

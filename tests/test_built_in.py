@@ -16,7 +16,6 @@ from harness.child.compare import row_error
 from harness.errors import InputError
 from harness.rules import load_rules
 from harness.target import BUILT_IN, built_in_names, locate_target
-from kernel_search.batch.listing import read_listing
 
 
 def rmsnorm(x, weight):
@@ -207,15 +206,18 @@ def test_trimul_accepts_just_what_allclose_does():
 def test_a_folder_with_a_built_in_name_is_never_passed_over_in_silence(tmp_path, monkeypatch):
     mine = shutil.copytree(EXAMPLE, tmp_path / "rmsnorm")
     (tmp_path / "softmax").mkdir()
-    (listing := tmp_path / "night.yaml").write_text("targets: [rmsnorm]")
+    (tmp_path / "trimul").mkdir()
+    for suffix in ("json", "jsonl"):
+        (tmp_path / "trimul" / f"mine.{suffix}").touch()
     with pytest.raises(InputError, match="both a built-in target and a folder"):
-        read_listing(listing)
+        locate_target("trimul", tmp_path)
 
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=re.escape(f"give {mine} or {BUILT_IN / 'rmsnorm'}")):
         locate_target("rmsnorm")
     assert locate_target("./rmsnorm").samefile(mine / "target.py")
     assert locate_target("softmax") == BUILT_IN / "softmax" / "target.py"
+    assert locate_target("rmsnorm", tmp_path / "softmax") == BUILT_IN / "rmsnorm" / "target.py"
     assert "rmsnorm" in invoke("targets").stdout
 
     monkeypatch.chdir(BUILT_IN)

@@ -14,7 +14,7 @@ from harness.jobs import source_hash
 from harness.survey import choose_architecture
 from harness.target import locate_target, read_target
 from kernel_search.batch.budget import Budget
-from kernel_search.batch.listing import read_listing
+from kernel_search.batch.listing import Listing, read_listing
 from kernel_search.batch.scores import Row, Scores, row_of, total
 from kernel_search.blocking import block_on
 from kernel_search.config import load_settings
@@ -58,7 +58,7 @@ def run_batch(
             if not held:
                 raise InputError(f"the batch {name} is being driven by another process")
             batch = Batch(name, opened, workshop, settings, card, choose_architecture(arch, card).name)
-            return batch.run(listing.targets, at_once)
+            return batch.run(listing, at_once)
 
 
 def _first_run(log: str | Path, batch: str) -> Run | None:
@@ -80,9 +80,10 @@ class Batch:
         self.settings, self.card, self.arch = settings, card, arch
         self.runs = [Run(log, run_id) for run_id in log.run_ids(batch=name)]
 
-    def run(self, targets: list[str], at_once: int) -> Scores:
+    def run(self, listing: Listing, at_once: int) -> Scores:
         """Every target is tried out before any is searched, so that a bad one is heard of at once."""
-        entries = list({entry.run or entry.target: entry for entry in map(self._enter, targets)}.values())
+        entered = (self._enter(target, listing.folder) for target in listing.targets)
+        entries = list({entry.run or entry.target: entry for entry in entered}.values())
         interrupted = False
         try:
             block_on(self._drive_all([entry for entry in entries if entry.run], at_once))
@@ -93,9 +94,9 @@ class Batch:
         )
         return total(self.name, rows, interrupted)
 
-    def _enter(self, target: str) -> Entry:
+    def _enter(self, target: str, folder: Path) -> Entry:
         try:
-            path = locate_target(target)
+            path = locate_target(target, folder)
             loaded = read_target(path, self.settings.timeout)
             same = loaded, self.arch
             run = next((run for run in self.runs if (run.header.target, run.header.arch) == same), None)

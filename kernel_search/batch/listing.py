@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.files import parse_yaml, read_text
-from harness.target import is_built_in
+from harness.target import built_in_names
 
 MOST_TARGETS = 10_000
 YAML_LINE = re.compile(r"""^\s*(-(\s|--)|[\[{]|["']?\w+["']?:(\s|$))""", re.MULTILINE)
@@ -16,6 +16,7 @@ YAML_LINE = re.compile(r"""^\s*(-(\s|--)|[\[{]|["']?\w+["']?:(\s|$))""", re.MULT
 
 @dataclass
 class Listing:
+    folder: Path
     targets: list[str]
     """Built-in names, and paths."""
     settings: dict[str, Any]
@@ -36,12 +37,13 @@ def read_listing(path: Path) -> Listing:
         raise InputError(f"{path} lists more than the limit of {MOST_TARGETS} targets")
     # Each Ray node unpacks a job's folder anew, under the driver's feet if the two share a disk.
     folder = path.parent.absolute()
-    return Listing(list(dict.fromkeys(t for entry in entries for t in _expand(entry, folder))), settings)
+    targets = dict.fromkeys(target for entry in entries for target in _expand(entry, folder))
+    return Listing(folder, list(targets), settings)
 
 
 def _expand(entry: str, folder: Path) -> list[str]:
     """Paths start from the batch file's folder. One that matches nothing is kept, to be reported."""
-    if is_built_in(entry, folder):
+    if entry in built_in_names():
         return [entry]
     path = Path(entry).expanduser()
     if (folder / path).exists():
