@@ -15,8 +15,6 @@ from harness.evidence import Method, Timing
 CALLS = 30
 HEAD_START_CYCLES = 500_000
 """The card idles this long, so that it does not reach a call before the host has enqueued it."""
-LOAD_REPLAYS = 2
-"""Between timed calls. A kernel that brings the card to its power limit in service then does so here."""
 
 
 class Replay:
@@ -65,10 +63,9 @@ class Replay:
         return span_us(lambda: setattr(self, "outputs", self.call()), fence=torch.cuda.synchronize)
 
     def load_card(self) -> None:
-        """Keeps it busy while the host readies the next call. Bare calls leave it idle in service too."""
+        """Keeps it drawing power while the host readies the next call. Bare calls idle in service too."""
         if self.graph:
-            for _ in range(LOAD_REPLAYS):
-                self.graph.replay()
+            self.graph.replay()
 
     def time(self, calls: int = CALLS, under_load: bool = False) -> Timing:
         samples = []

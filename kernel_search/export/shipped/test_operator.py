@@ -21,7 +21,6 @@ from .operators import Operator, listed
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TIMING_SEED = 0
 HEAD_START_CYCLES = 500_000
-LOAD_REPLAYS = 2
 ROUNDS, PAUSE_SECONDS = 3, 0.1
 """Thirty brief calls can all fall in one dip of the clock, such as follows a heavy load."""
 
@@ -82,8 +81,8 @@ class OperatorTest(unittest.TestCase):
                 call = self.bound(self.kernel_inputs(shape, TIMING_SEED))
                 call()
                 in_graph = timing["method"] == "cuda_graph"
-                timed, untimed = (_capture(call)[0].replay, LOAD_REPLAYS) if in_graph else (call, 0)
-                medians = [_median_us(timed, untimed) for _ in range(ROUNDS)]
+                timed = _capture(call)[0].replay if in_graph else call
+                medians = [_median_us(timed, under_load=in_graph) for _ in range(ROUNDS)]
                 with self.subTest(shape, medians=medians):
                     self.assertAlmostEqual(statistics.median(medians) / timing["median_us"], 1, delta=0.05)
 
@@ -139,14 +138,14 @@ def _capture(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     return graph, outputs
 
 
-def _median_us(call: Callable[[], Any], untimed: int) -> float:
-    """As it was logged: from a cold L2, and with untimed calls before each to keep the card loaded."""
+def _median_us(call: Callable[[], Any], under_load: bool) -> float:
+    """As it was logged: from a cold L2, and `under_load` with an untimed call before each."""
     time.sleep(PAUSE_SECONDS)
     evictor = torch.ones(max(2**26, torch.cuda.get_device_properties().L2_cache_size), device="cuda")
     driver = ctypes.CDLL("libcuda.so.1")
     spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(30)]
     for start, end in spans:
-        for _ in range(untimed):
+        if under_load:
             call()
         torch.cuda._sleep(HEAD_START_CYCLES)
         driver.cuCtxResetPersistingL2Cache()
