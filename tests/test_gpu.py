@@ -8,7 +8,7 @@ from verdicts import ELEMENTWISE, job, measured, running, target
 from harness import sandbox
 from harness.benchmark import sweep
 from harness.check import check
-from harness.child.timing import CALLS, HEAD_START_CYCLES, Replay
+from harness.child.timing import CALLS, HEAD_START_CYCLES, Replay, cuda_driver
 from harness.errors import MachineError
 from harness.promotion import Entrant, challenge
 from harness.target import Target
@@ -131,16 +131,18 @@ def test_lines_that_are_asked_to_stay_in_l2_do_not_survive_between_calls():
     assert fast > 0.9 * slow
 
 
-def test_a_brief_call_takes_as_long_after_an_idle_card_as_after_a_busy_one():
-    def time_after(cycles):
+@pytest.mark.parametrize("cycles", [0, HEAD_START_CYCLES], ids=["idle", "busy"])
+def test_releasing_persisting_lines_adds_nothing_to_a_brief_call(monkeypatch, cycles):
+    def once():
         torch.cuda._sleep(cycles)
         return replay.once()
 
     with sandbox.alone("gpu"):
         x = torch.zeros(8, device="cuda").add_(1)
         replay = Replay(lambda: [x.add_(1)], in_graph=True)
-        idle, busy = (median(time_after(n) for _ in range(CALLS)) for n in (0, HEAD_START_CYCLES))
-    assert idle == pytest.approx(busy, rel=0.1)
+        released = median(once() for _ in range(CALLS))
+        monkeypatch.setattr(cuda_driver(), "cuCtxResetPersistingL2Cache", lambda: 0)
+        assert released == pytest.approx(median(once() for _ in range(CALLS)), rel=0.1)
 
 
 def test_a_kernel_that_overruns_its_shared_memory_is_rejected():

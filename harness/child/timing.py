@@ -102,9 +102,9 @@ def span_us(work: Callable[[], object], fence: Callable[[], object] = lambda: No
 def evict() -> None:
     """By a read, so that L2 holds no dirty lines to write back. Lines set to persist are released first."""
     evictor = _evictor()
-    torch.cuda._sleep(HEAD_START_CYCLES)
-    # A graph that is launched while this is still queued takes 1 to 2 us longer. Behind the sleep, all are.
+    torch.cuda.synchronize()  # A release that has to queue adds an unsteady 1 to 2 us to the next graph.
     cuda_driver().cuCtxResetPersistingL2Cache()
+    torch.cuda._sleep(HEAD_START_CYCLES)
     evictor.sum()
 
 

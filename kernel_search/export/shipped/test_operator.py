@@ -147,8 +147,9 @@ def _median_us(call: Callable[[], Any], under_load: bool) -> float:
     for start, end in spans:
         if under_load:
             call()
-        torch.cuda._sleep(HEAD_START_CYCLES)
+        torch.cuda.synchronize()
         driver.cuCtxResetPersistingL2Cache()
+        torch.cuda._sleep(HEAD_START_CYCLES)
         evictor.sum()
         start.record()
         call()
