@@ -1,4 +1,4 @@
-"""The exported operator against its reference. With no GPU, set TRITON_INTERPRET=1 to run its kernel."""
+"""The exported operator against its reference. With no GPU, install numpy and set TRITON_INTERPRET=1."""
 
 import ctypes
 import importlib
