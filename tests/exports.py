@@ -50,11 +50,16 @@ def write_log(
 ):
     """A run of one kernel, which passed at `checked` and was timed at `tuned`, if that names any shapes."""
     outline = Outline(shapes=list(tuned), check_shapes=checked, small_shapes=checked)
-    header, card = RunHeader(target=target, outline=outline, arch=arch), CARD if tuned else None
+    card = CARD if tuned else None
     timing = Timing(median_us=10, spread=0.01, calls=30, method="cuda_graph")
     shapes = [ShapeResult(shape=shape, knobs={}, error=0, tolerance=1e-4) for shape in checked]
     shapes += [ShapeResult(shape=s, knobs=tuned[s], error=0, tolerance=1e-4, timing=timing) for s in tuned]
     evidence = Evidence(source_hash=source_hash(source), arch=arch, seed=1, card=card, shapes=shapes)
+    return log_evidence(path, target, outline, source, evidence)
+
+
+def log_evidence(path, target, outline, source, evidence):
+    header, card = RunHeader(target=target, outline=outline, arch=evidence.arch), evidence.card
     history = [
         events.Started(stint=1, settings=usual_settings(), card=card, driver=DRIVER),
         events.Proposed(candidate=f"{header.id}-c1", name="seed", source_hash=source_hash(source)),

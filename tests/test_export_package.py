@@ -8,9 +8,10 @@ import warnings
 
 import pytest
 import torch
-from exports import PREPARING, TWO_SHAPES, as_user, own_test, write_log
+from exports import PREPARING, TWO_SHAPES, as_user, log_evidence, own_test, write_log
 from runs import HOSTILE
-from support import EXAMPLE, KERNEL, REAL_LOG, call, invoke
+from support import EXAMPLE, KERNEL, REAL_LOG, call, invoke, target_with
+from verdicts import job, measured
 
 from harness import sandbox
 from harness.check import check
@@ -387,6 +388,17 @@ def test_on_a_gpu_it_is_right_in_cuda_graphs_and_takes_the_logged_time(tmp_path,
         assert own_test(site, done["package"], interpret=False).endswith("\nOK\n")
         if target == "mxfp4_moe":
             as_user(site, a_checkpoints_tensors_go_to_the_kernel, interpret=False)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_kernel_of_a_few_microseconds_takes_the_time_that_was_logged(tmp_path, card):
+    target = target_with('SHAPES = [{"rows": 64, "columns": 2048}]')
+    evidence = measured(card, target, KERNEL)
+    assert evidence.score_us < 10
+    log = log_evidence(tmp_path / "log.db", target, job(target, KERNEL, card).outline, KERNEL, evidence)
+    package = export_kernel(log=log, out=tmp_path).package
+    with sandbox.alone("gpu"):
+        assert own_test(tmp_path, package, interpret=False).endswith("\nOK\n")
 
 
 def the_compilers_own_cuda_graphs_work():

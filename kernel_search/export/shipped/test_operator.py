@@ -23,6 +23,8 @@ TIMING_SEED = 0
 HEAD_START_CYCLES = 500_000
 ROUNDS, PAUSE_SECONDS = 3, 0.1
 """Thirty brief calls can all fall in one dip of the clock, such as follows a heavy load."""
+BRIEF_US, MOVABLE_BYTES = 50, 2**26
+"""Where its tensors lie can add 0.8 us to a call, so a brief one on small inputs is timed at many places."""
 
 
 class OperatorTest(unittest.TestCase):
@@ -62,15 +64,13 @@ class OperatorTest(unittest.TestCase):
         if any(timing["method"] != "cuda_graph" for timing in self.timings.values()):
             self.skipTest("this kernel cannot be captured")
         inputs = self.kernel_inputs(self.first)
-        call = self.bound(inputs)  # It holds the prepared weights, which the graph goes on reading.
-        graph, outputs = _capture(call)
+        replay = _Replay(self.bound(inputs))
         for name, value in self.inputs(self.first, seed=1).items():
             if name not in self.operator.constants and isinstance(value, Tensor):
                 if value.shape != inputs[name].shape:
                     self.skipTest("the sizes of its inputs depend on chance")
                 inputs[name].copy_(value)
-        graph.replay()
-        self.assert_right(self.first, outputs, inputs)
+        self.assert_right(self.first, replay(), inputs)
 
     @unittest.skipIf(DEVICE == "cpu", "there is no GPU")
     def test_it_takes_the_logged_time_within_5_percent(self) -> None:
@@ -78,11 +78,9 @@ class OperatorTest(unittest.TestCase):
             self.skipTest("it was not timed on this model of card")
         for shape, timing in self.timings.items():
             if shape not in self.description["retuned"]:
-                call = self.bound(self.kernel_inputs(shape, TIMING_SEED))
-                call()
                 in_graph = timing["method"] == "cuda_graph"
-                timed = _capture(call)[0].replay if in_graph else call
-                medians = [_median_us(timed, under_load=in_graph) for _ in range(ROUNDS)]
+                calls = self.calls_to_time(shape, in_graph)
+                medians = [_median_us(calls, under_load=in_graph) for _ in range(ROUNDS)]
                 with self.subTest(shape, medians=medians):
                     self.assertAlmostEqual(statistics.median(medians) / timing["median_us"], 1, delta=0.05)
 
@@ -116,6 +114,16 @@ class OperatorTest(unittest.TestCase):
             *(value for name, value in inputs.items() if name not in self.operator.constants)
         )
 
+    def calls_to_time(self, shape: str, in_graph: bool) -> list[Callable[[], Any]]:
+        """As many as were logged."""
+        timing, inputs = self.timings[shape], self.kernel_inputs(shape, TIMING_SEED)
+        size = sum(x.numel() * x.itemsize for x in inputs.values() if isinstance(x, Tensor))
+        if in_graph and timing["median_us"] < BRIEF_US and size <= MOVABLE_BYTES:
+            return [_Replay(self.bound(self.inputs(shape, TIMING_SEED))) for _ in range(timing["calls"])]
+        call = self.bound(inputs)
+        call()
+        return [_Replay(call) if in_graph else call] * int(timing["calls"])
+
     def assert_right(self, shape: str, returned: Any, inputs: dict[str, Any]) -> None:
         target, tolerance = self.operator.target, max(r["tolerance"] for r in self.evidence["shapes"])
         compare = getattr(target, "compare", importlib.import_module(".compare", __package__).row_error)
@@ -131,20 +139,26 @@ class OperatorTest(unittest.TestCase):
             self.assertLessEqual(float(compare(actual, wanted)), tolerance, shape)
 
 
-def _capture(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-    call()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        outputs = call()
-    return graph, outputs
+class _Replay:
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.call = call  # It holds the inputs and the prepared weights, which the graph goes on reading.
+        self.graph = torch.cuda.CUDAGraph()
+        call()
+        with torch.cuda.graph(self.graph):
+            self.outputs = call()
+
+    def __call__(self) -> Any:
+        self.graph.replay()
+        return self.outputs
 
 
-def _median_us(call: Callable[[], Any], under_load: bool) -> float:
+def _median_us(calls: list[Callable[[], Any]], under_load: bool) -> float:
     """As it was logged: from a cold L2, and `under_load` with an untimed call before each."""
     time.sleep(PAUSE_SECONDS)
     evictor = torch.ones(max(2**26, torch.cuda.get_device_properties().L2_cache_size), device="cuda")
     driver = ctypes.CDLL("libcuda.so.1")
-    spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(30)]
-    for start, end in spans:
+    spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in calls]
+    for call, (start, end) in zip(calls, spans, strict=True):
         if under_load:
             call()
         torch.cuda.synchronize()
