@@ -331,9 +331,9 @@ def test_on_a_simulated_gpu_a_slow_warm_up_saves_no_calls_and_host_work_is_repor
     assert result.timing.wall_us > 2000
 
 
-@pytest.mark.parametrize("patch", ["torch.cuda.Event.elapsed_time = lambda *_: 1e-3", "schedule.CALLS = 3"])
+@pytest.mark.parametrize("patch", ["torch.cuda.Event.elapsed_time = lambda *_: 1e-3", "execute.CALLS = 3"])
 def test_on_a_simulated_gpu_a_patched_timer_is_noticed(patch):
-    source = running(patch, "return product(x, w)", above="from harness.child import schedule")
+    source = running(patch, "return product(x, w)", above="from harness.child import execute")
     assert timed_in_simulation(source).failure.kind == "tampering"
 
 

@@ -61,6 +61,19 @@ def test_a_brief_kernel_is_captured_many_times_and_a_shortcut_in_a_later_capture
     assert (failure.kind, failure.where) == ("wrong_output", "n=2048, in the timed calls")
 
 
+@pytest.mark.parametrize(("kept_mib", "calls"), [(0, 100), (256, 30)])
+def test_a_brief_kernel_gets_more_calls_unless_its_places_take_too_much_memory(card, kept_mib, calls):
+    above = "PLACES = []"
+    keeps = f"PLACES.append(torch.empty({kept_mib} * 2**20, dtype=torch.uint8, device=x.device))"
+    bounded = "assert torch.cuda.memory_allocated() < 2**32"
+    source = running(
+        f"if torch.cuda.is_current_stream_capturing(): {keeps}", bounded, "return product(x, w)", above=above
+    )
+    evidence = measured(card, target(), source)
+    assert evidence.failure is None
+    assert [timing.calls for timing in evidence.timings.values()] == [calls]
+
+
 def test_an_illegal_access_costs_only_its_own_knob_setting(card):
     source = edit(KERNEL, "BLOCK: tl.constexpr", "BLOCK: tl.constexpr, SLIP: tl.constexpr")
     source = edit(

@@ -68,7 +68,7 @@ def test_a_duel_takes_turns_by_one_method(monkeypatch):
 
     def entrant(source, method):
         made = job(
-            target(extra=f"{SIMULATED_GPU}\nfrom harness.child import schedule; schedule.CALLS = 3"), source
+            target(extra=f"{SIMULATED_GPU}\nfrom harness.child import execute; execute.CALLS = 3"), source
         )
         timing = Timing(median_us=1, spread=0, calls=30, method=method)
         result = ShapeResult(shape="n=2048", knobs={}, error=0, tolerance=1, timing=timing)

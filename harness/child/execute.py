@@ -19,10 +19,14 @@ from harness.child.layout import fits, like
 from harness.child.ledger import Ledger, LibraryWatch
 from harness.child.native import cannot_launch
 from harness.child.operation import Inputs, Operation, reseed
-from harness.child.schedule import Schedule
 from harness.child.stand_in import stand_in
-from harness.child.timing import Replay
+from harness.child.timing import CALLS, Replay
 from harness.jobs import Called, Calls, Case
+
+BRIEF_US, MOVABLE_BYTES = 50, 2**26
+"""Where its tensors lie can add 0.8 us to a call, so a brief one on small inputs is timed at many places."""
+MOST_PLACES, MOST_HELD_BYTES = 100, 2**31
+"""Each place keeps its memory, so that all of the next one's lies elsewhere."""
 
 
 def make_calls(calls: Calls, in_graph: bool = False) -> Iterator[str | Called]:
@@ -76,20 +80,22 @@ class _Caller:
         self.slots, self.input_guards = {}, {}
         feed = Feed(self.operation, self.calls.job, case.shape)
         inputs, ledger = self._draw(case), Ledger(definition.LIBRARY_CALLS)
-        size, before = _size(inputs.values()), torch.cuda.memory_reserved()
-        schedule = Schedule(size, in_graph, lambda: torch.cuda.memory_reserved() - before)
+        movable = in_graph and _size(inputs.values()) <= MOVABLE_BYTES
         with blame_kernel():
             call = self._prepare_within_limit(inputs, case, ledger)
             self._first_call(index, call, inputs, Guard(), ledger)
             replays = [self._capture(call, inputs, feed, in_graph)]
         samples: list[float] = []
-        while not schedule.is_over(samples):
-            if schedule.moves(samples):
+        limit = torch.cuda.memory_reserved() + MOST_HELD_BYTES
+        for number in range(MOST_PLACES):
+            if movable and samples and min(samples) < BRIEF_US and torch.cuda.memory_reserved() < limit:
                 inputs = self._draw(case)
                 with blame_kernel():
                     call = self.kernel.bind(self.kernel.prepare(inputs, case.knobs), case.knobs)
                     replays.append(self._capture(call, inputs, feed, in_graph))
-            replay, values = replays[-1], feed.values(len(samples))
+            elif number >= CALLS:
+                break
+            replay, values = replays[-1], feed.values(number)
             with blame_kernel():
                 replay.load_card()
                 replay.poison_outputs()
