@@ -9,7 +9,7 @@ from kernel_search.batch.scores import Scores
 from kernel_search.cli.output import Block, table
 from kernel_search.replay import Comparison
 from kernel_search.summary import Best, CandidateSummary, ModelUse, Summary
-from kernel_search.text import describe_knobs, figure
+from kernel_search.text import describe_knobs, describe_method, figure
 
 MOST_CANDIDATES = 30
 
@@ -215,9 +215,7 @@ def _times(found: Evidence) -> Iterator[Block]:
             if (t := s.timing)
         ),
     )
-    first = next(iter(found.timings.values()))
-    method = {"cuda_graph": "CUDA graph replays", "cuda_events": "calls between CUDA events"}[first.method]
-    yield f"Medians of {first.calls} {method} from a cold L2. The spread is the interquartile range."
+    yield describe_method(found.timings.values())
 
 
 def _profile(profile: Profile) -> Block:

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from kernel_search.candidate import diff
-from kernel_search.text import describe_knobs, describe_promotion, figure, printable
+from kernel_search.text import describe_knobs, describe_method, describe_promotion, figure, printable
 
 FORMS = {"spread": ".1%", "floor_share": ".1%", "us": ",.1f", "score_us": ",.1f", "untuned_us": ",.1f"}
 
@@ -54,6 +54,7 @@ TEMPLATES.filters.update(
     diff=diff,
     figure=figure,
     knobs=describe_knobs,
+    method=describe_method,
     promotion=describe_promotion,
     quote=shlex.quote,
     size=_size,
