@@ -40,6 +40,7 @@ class Node:
     def __init__(self, cluster, arguments, card="", **environment):
         self.folder = Path(tempfile.mkdtemp(dir=cluster.folder))
         environment |= {"TMPDIR": str(self.folder), "TRITON_CACHE_DIR": str(self.folder / "cache")}
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / "inductor")  # Not the user's warm one.
         if cluster.simulated:
             path = f"{TESTS / 'simulated_node'}:{TESTS}:{cluster.environment['PYTHONPATH']}"
             environment |= {"SIMULATED_CARD": card, "CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": path}
