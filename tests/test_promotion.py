@@ -3,7 +3,9 @@
 import random
 
 import pytest
+from runs import Writer
 from simulation import ScriptedModel, SimulatedWorkers, drive, new_run, prompts
+from support import invoke
 from verdicts import ELEMENTWISE, SIMULATED_GPU, interpreted, job, running, target
 
 from harness import promotion, verify
@@ -23,6 +25,16 @@ def test_a_faster_time_alone_does_not_make_a_kernel_the_best(tmp_path):
     _, winner, lucky = summary.candidates
     assert (summary.best.id, lucky.verdict, lucky.score_us) == (winner.id, "passed", pytest.approx(20))
     assert "was promoted, at 1.250x the speed of" in summary.best.challenges[0]
+
+
+def test_a_kernel_that_has_yet_to_bid_is_not_said_to_have_failed(tmp_path):
+    writer, page = Writer(), tmp_path / "report.html"
+    writer.history[0] = writer.history[0].model_copy(update={"promotes": True})
+    writer.kernel((100, 200))
+    log = writer.write(tmp_path / "log.db")
+    invoke("report", "--log", log, "--out", page)
+    for text in (invoke("show", "--log", log).stdout, page.read_text()):
+        assert "no kernel has both passed on the GPU and been promoted" in text
 
 
 def test_a_kernel_that_fails_its_bid_is_rejected_and_goes_back_to_the_coder(tmp_path):

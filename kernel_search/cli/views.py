@@ -108,7 +108,7 @@ def summary(run: Summary) -> Iterator[Block]:
     elif run.card is None:
         yield "Not measured, for want of a GPU: times, speed-ups, share of the floor, tuning and profiles."
     else:
-        yield "No kernel has passed on the GPU yet."
+        yield "There is no best yet: no kernel has both passed on the GPU and been promoted."
     yield from (
         f"The {name} baseline has no time: {problem}" for name, problem in run.baseline_problems.items()
     )
