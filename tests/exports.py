@@ -71,6 +71,20 @@ def log_evidence(path, target, outline, source, evidence):
     return path
 
 
+def install(package, folder):
+    options = [
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--no-compile",
+        "--quiet",
+        "--target",
+        folder,
+    ]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, package], check=True)
+    return folder
+
+
 def alone(folder, *arguments, interpret=True):
     """Python with `folder` and the installed libraries. With -S, it has no way to find this checkout."""
     paths = os.pathsep.join([str(folder), sysconfig.get_path("purelib")])

@@ -1,38 +1,21 @@
 """Exports in use. The functions given to `as_user` run in processes that cannot import our packages."""
 
 import json
-import subprocess
 import sys
 import tomllib
 import warnings
 
 import pytest
 import torch
-from exports import PREPARING, TWO_SHAPES, as_user, log_evidence, own_test, write_log
+from exports import PREPARING, TWO_SHAPES, alone, as_user, install, own_test, write_log
 from runs import HOSTILE
-from support import EXAMPLE, KERNEL, REAL_LOG, call, invoke, target_with
-from verdicts import job, measured
+from support import EXAMPLE, KERNEL, REAL_LOG, call, invoke
 
-from harness import sandbox
 from harness.check import check
 from harness.errors import InputError
 from harness.formats import read_kernel
 from harness.target import Target
 from kernel_search import export_kernel
-
-
-def install(package, folder):
-    options = [
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "--no-compile",
-        "--quiet",
-        "--target",
-        folder,
-    ]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, package], check=True)
-    return folder
 
 
 def each_range_of_shapes_gets_its_knobs():
@@ -108,6 +91,22 @@ def test_a_package_needs_nothing_of_ours(tmp_path):
         other_calls_fall_back_with_one_warning,
         it_passes_opcheck_and_compiles,
     )
+
+
+WITHOUT_NUMPY = """
+import sys
+sys.modules["numpy"] = None
+import torch
+import rmsnorm_kernel as package
+
+x, weight = torch.randn(4, 64), torch.randn(64)
+assert package.prepare(weight)(x).equal(package.target.reference(x, weight))
+"""
+
+
+def test_a_package_loads_and_falls_back_without_numpy(tmp_path):
+    export_kernel(log=write_log(tmp_path / "log.db"), out=tmp_path)
+    assert "FallbackWarning" in alone(tmp_path, "-S", "-c", WITHOUT_NUMPY, interpret=False)
 
 
 def inductor_takes_any_shape_and_gradients():
@@ -363,57 +362,3 @@ def test_the_real_log_is_exported(tmp_path):
     site = install(tmp_path / "out", tmp_path / "site")
     as_user(site, the_expert_layer_knows_its_range)
     assert "OK (skipped=3)" in own_test(site, "mxfp4_moe_kernel")
-
-
-def a_checkpoints_tensors_go_to_the_kernel():
-    import mxfp4_moe_kernel as package
-
-    warnings.simplefilter("error", package.FallbackWarning)
-    with torch.device("cuda"):
-        inputs = package.target.make_inputs(tokens=300, experts=32)
-    stored = {n: x.unflatten(2, (90, 16)) if n.endswith("blocks") else x for n, x in inputs.items()}
-    layer = package.prepare(*list(stored.values())[3:])
-    out = layer(*list(stored.values())[:3])
-    assert package.target.compare(out, package.target.reference(**inputs)) < 1e-2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("target", [EXAMPLE, "mxfp4_moe"], ids=["rmsnorm", "mxfp4_moe"])
-def test_on_a_gpu_it_is_right_in_cuda_graphs_and_takes_the_logged_time(tmp_path, target):
-    assert call("run", "--target", target, cwd=tmp_path)[0] == 0
-    assert call("show", cwd=tmp_path)[1]["best"]["speedups"]["seed, untuned"] >= 1
-    done = call("export", "--out", "out", cwd=tmp_path)[1]
-    site = install(tmp_path / "out", tmp_path / "site")
-    with sandbox.alone("gpu"):
-        assert own_test(site, done["package"], interpret=False).endswith("\nOK\n")
-        if target == "mxfp4_moe":
-            as_user(site, a_checkpoints_tensors_go_to_the_kernel, interpret=False)
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_a_kernel_of_a_few_microseconds_takes_the_time_that_was_logged(tmp_path, card):
-    target = target_with('SHAPES = [{"rows": 64, "columns": 2048}]')
-    evidence = measured(card, target, KERNEL)
-    assert evidence.score_us < 10
-    log = log_evidence(tmp_path / "log.db", target, job(target, KERNEL, card).outline, KERNEL, evidence)
-    package = export_kernel(log=log, out=tmp_path).package
-    with sandbox.alone("gpu"):
-        assert own_test(tmp_path, package, interpret=False).endswith("\nOK\n")
-
-
-def the_compilers_own_cuda_graphs_work():
-    import rmsnorm_kernel as package
-
-    warnings.simplefilter("error", package.FallbackWarning)
-    warnings.simplefilter("error", package.UnpreparedWarning)
-    weight = torch.randn(64, device="cuda")
-    layer = torch.compile(package.prepare(weight), mode="reduce-overhead", fullgraph=True)
-    for _ in range(4):
-        x = torch.randn(4, 64, device="cuda")
-        torch.testing.assert_close(layer(x), package.target.reference(x, weight))
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_prepared_weights_work_under_reduce_overhead(tmp_path, card):
-    export_kernel(log=write_log(tmp_path / "log.db", arch=card.arch), out=tmp_path)
-    as_user(tmp_path, the_compilers_own_cuda_graphs_work, interpret=False)

@@ -25,6 +25,8 @@ ROUNDS, PAUSE_SECONDS = 3, 0.1
 """Thirty brief calls can all fall in one dip of the clock, such as follows a heavy load."""
 BRIEF_US, MOVABLE_BYTES = 50, 2**26
 """Where its tensors lie can add 0.8 us to a call, so a brief one on small inputs is timed at many places."""
+MOST_HELD_BYTES = 2**31
+"""Each place keeps its memory. Past this much, the calls that are left are made at the last place."""
 
 
 class OperatorTest(unittest.TestCase):
@@ -118,11 +120,14 @@ class OperatorTest(unittest.TestCase):
         """As many as were logged."""
         timing, inputs = self.timings[shape], self.kernel_inputs(shape, TIMING_SEED)
         size = sum(x.numel() * x.itemsize for x in inputs.values() if isinstance(x, Tensor))
-        if in_graph and timing["median_us"] < BRIEF_US and size <= MOVABLE_BYTES:
-            return [_Replay(self.bound(self.inputs(shape, TIMING_SEED))) for _ in range(timing["calls"])]
-        call = self.bound(inputs)
+        call, count = self.bound(inputs), int(timing["calls"])
         call()
-        return [_Replay(call) if in_graph else call] * int(timing["calls"])
+        calls = [_Replay(call) if in_graph else call]
+        if in_graph and timing["median_us"] < BRIEF_US and size <= MOVABLE_BYTES:
+            limit = torch.cuda.memory_reserved() + MOST_HELD_BYTES
+            while len(calls) < count and torch.cuda.memory_reserved() < limit:
+                calls.append(_Replay(self.bound(self.inputs(shape, TIMING_SEED))))
+        return calls + calls[-1:] * (count - len(calls))
 
     def assert_right(self, shape: str, returned: Any, inputs: dict[str, Any]) -> None:
         target, tolerance = self.operator.target, max(r["tolerance"] for r in self.evidence["shapes"])
