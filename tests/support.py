@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 from contextlib import suppress
 
 import psutil
@@ -21,6 +22,12 @@ RMSNORM = read_target(EXAMPLE / "target.py")
 KERNEL = (EXAMPLE / "kernels" / "seed.py").read_text()
 MOE = read_target(locate_target("mxfp4_moe"))
 MOE_KERNELS = locate_target("mxfp4_moe").with_name("kernels")
+
+
+def load(source):
+    module = types.ModuleType("loaded")
+    exec(source, vars(module))
+    return module
 
 
 def edit(text, old, new):

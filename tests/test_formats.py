@@ -3,12 +3,11 @@
 import json
 import shutil
 import struct
-import types
 from functools import cache
 
 import pytest
 import torch
-from support import KERNEL, RMSNORM, call, edit, invoke
+from support import KERNEL, RMSNORM, call, edit, invoke, load
 
 from harness import ROOT
 from harness.check import check
@@ -16,6 +15,7 @@ from harness.errors import InputError
 from harness.formats import FORMATS, python, read_kernel, write_answer
 from harness.formats.gpumode import TRIMUL_WEIGHTS
 from harness.target import Target, locate_target, read_target
+from kernel_search.export.imports import self_contained
 
 SAMPLES = ROOT / "tests" / "fixtures" / "formats"
 TASKS = {
@@ -67,12 +67,6 @@ def sample(format):
     task, answer = TASKS[format]
     target = read(SAMPLES / task)
     return target, read_kernel(SAMPLES / answer, target)
-
-
-def load(source):
-    module = types.ModuleType("loaded")
-    exec(source, vars(module))
-    return module
 
 
 def saved(path, text):
@@ -199,6 +193,13 @@ def test_a_written_model_has_the_weights_of_the_seed_and_follows_their_changes()
             model.linear.weight.mul_(2)
 
 
+def test_a_written_model_has_no_prose_that_kernelbench_would_take_for_code(folder):
+    change(problem := folder / "kernelbench" / "problem.py", "A linear layer", "The forward pass of a layer")
+    kernel = 'def run(x, w, shift):\n    """All except the shift."""\n    return x  # kept\n'
+    text = write_answer("kernelbench", read(problem), kernel)[1]
+    assert [word in text for word in ("pass", "except", "# kept")] == [False, False, True]
+
+
 def test_a_task_has_real_booleans_and_only_its_small_tests():
     target = sample("gpumode")[0]
     assert (target.name, target.contract) == ("axpy", "Write alpha * x + y into the output.\n")
@@ -226,9 +227,26 @@ def test_a_kernel_for_trimuls_inputs_is_written_for_its_data():
 def test_a_written_solution_prepares_the_constants_on_every_call():
     kernel = "import triton\nprepare = lambda weight: -weight\nrun = lambda state, x: (state, x)"
     solution = json.loads(write_answer("solution", RMSNORM, kernel)[1])
-    assert (solution["definition"], solution["spec"]["dependencies"]) == ("rmsnorm", ["triton"])
+    assert (solution["definition"], solution["spec"]["dependencies"]) == ("rmsnorm", ["triton>=3.6"])
     entry = getattr(load(solution["sources"][0]["content"]), solution["spec"]["entry_point"].split("::")[1])
     assert [entry(1, 2), entry(1, 3)] == [(-2, 1), (-3, 1)]
+
+
+def test_a_written_solution_declares_what_the_modules_that_it_carries_import():
+    spec = json.loads(write_answer("solution", *sample("solution"))[1])["spec"]
+    assert (spec["language"], spec["languages"]) == ("triton", ["triton"])
+    assert spec["dependencies"] == ["torch>=2.11", "triton>=3.6"]
+
+
+def test_a_written_solution_declares_what_its_cuda_launcher_needs():
+    kernel = self_contained("from harness import cuda\nrun = None")
+    spec = json.loads(write_answer("solution", RMSNORM, kernel)[1])["spec"]
+    assert {"cuda-bindings>=12.9", "cuda-pathfinder>=1.3"} < set(spec["dependencies"])
+
+
+def test_a_written_solution_names_an_import_that_is_not_installed_here():
+    spec = json.loads(write_answer("solution", RMSNORM, "import only_on_the_gpu_host\nrun = None")[1])["spec"]
+    assert spec["dependencies"] == ["only_on_the_gpu_host"]
 
 
 def test_a_format_that_is_not_the_tasks_is_refused():
@@ -376,23 +394,3 @@ def test_what_cannot_be_used_is_refused_with_the_cause(folder, file, old, new, c
 def test_the_wrong_file_is_named_for_what_it_is(file, cause):
     with pytest.raises(InputError, match=cause):
         read(SAMPLES / file)
-
-
-def test_a_name_is_set_aside_only_where_it_means_the_global():
-    source = """from math import floor as prepare  # é
-class Runner:
-    def run(self, run):
-        return run + 1
-def run(x): return "run", Runner().run(run=prepare(x))
-result = run(1.5)
-"""
-    renamed = python.set_aside(source, ["run", "prepare"])
-    assert load(renamed).result == ("run", 2)
-    assert python.defined(renamed) == {"their_prepare", "Runner", "their_run", "result"}
-    assert "# é" in renamed
-
-
-@pytest.mark.parametrize("text", ['a """ b', "a ''' \"\"\" b", "ends \\", 'ends "', "\\n\n\r\0 é", ""])
-def test_any_text_stays_text_in_generated_code(text):
-    assert python.constant(f"TEXT = {python.quoted(text)}", "TEXT") == text
-    assert python.identifiers([text, "class", "0.weight"])[0].isidentifier()

@@ -43,6 +43,16 @@ def load_order(source: str, modules: dict[str, str]) -> list[str]:
     return order
 
 
+def carried(source: str) -> Iterator[tuple[ast.Constant, str]]:
+    """The string of each module that the file carries, and its text."""
+    for each in statements(source):
+        match each.node:
+            case ast.Assign([ast.Name(name)], ast.Dict(_, texts)) if name.endswith("_MODULES"):
+                for node in texts:
+                    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                        yield node, node.value
+
+
 def imported(source: str) -> Iterator[str]:
     for node in _imports(source):
         if isinstance(node, ast.Import):

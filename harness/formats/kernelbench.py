@@ -122,7 +122,8 @@ def write_answer(target: Target, origin: Origin, source: str) -> tuple[str, str]
     source = python.set_aside(source, ANSWER_NAMES | own - KERNEL_NAMES)
     model = python.set_aside(model, KERNEL_NAMES)
     glue = render("kernelbench_answer", origin=origin, prepares="prepare" in python.defined(source))
-    return "model_new.py", python.joined(source, model, glue)
+    # KernelBench's static check takes the words "pass" and "except" in a docstring for statements.
+    return "model_new.py", python.joined(*map(python.without_docstrings, (source, model)), glue)
 
 
 def _is_import(statement: python.Statement) -> bool:

@@ -137,6 +137,19 @@ def edited(source: str, edits: Iterable[Edit]) -> str:
     return b"\n".join(lines).decode()
 
 
+def without_docstrings(source: str) -> str:
+    """Less every string that stands as a statement. One that the syntax cannot do without becomes `...`."""
+    lines = source.encode().split(b"\n")
+    edits: list[Edit] = []
+    bodies = (getattr(node, "body", None) for node in ast.walk(parse(source)))
+    for block in (body for body in bodies if isinstance(body, list)):
+        for node in block:
+            match node:
+                case ast.Expr(ast.Constant(str()), end_lineno=int(last), end_col_offset=end):
+                    edits.append((node, "..." if node is block[-1] or lines[last - 1][end:].strip() else ""))
+    return edited(source, edits)
+
+
 def set_aside(source: str, names: Collection[str]) -> str:
     """With each global among `names` renamed to `their_NAME`, to make room for code that follows."""
     for name in sorted(defined(source).intersection(names)):

@@ -3,7 +3,6 @@
 import json
 import posixpath
 import re
-import sys
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
@@ -14,13 +13,13 @@ from harness.files import read_text, unix_lines
 from harness.formats import bundle, python
 from harness.formats.glue import ANSWER_NAMES, KERNEL_NAMES, render, with_modules
 from harness.formats.origin import Origin
+from harness.formats.requirements import packages, requirements
 from harness.jobs import source_hash
 from harness.target import Target
 
 ENTRY = "solution"
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 RESERVED = KERNEL_NAMES | ANSWER_NAMES
-PACKAGES = {"cuda": "cuda-core"}
 
 
 def _inside(path: str) -> str:
@@ -126,18 +125,17 @@ def _unit(files: dict[str, str], suffixes: tuple[str, ...]) -> str:
 def write_answer(target: Target, origin: Origin, source: str) -> tuple[str, str]:
     """One file for both harnesses, each of which ignores the other's key for the language."""
     glue = render("solution_answer", origin=origin, entry=ENTRY, prepares="prepare" in python.defined(source))
-    imported = {name.partition(".")[0] for name in bundle.imported(source)} - sys.stdlib_module_names
-    packages = {PACKAGES.get(name, name) for name in imported if not name.startswith(bundle.PREFIX)}
+    imported = requirements(packages(source))
     document = {
         "name": f"{target.name}_{source_hash(source)[:8]}",
         "definition": target.name,
         "author": "kernel-search",
         "spec": {
-            "language": "triton" if "triton" in packages else "python",
-            "languages": ["triton" if "triton" in packages else "pytorch"],
+            "language": "triton" if "triton" in imported else "python",
+            "languages": ["triton" if "triton" in imported else "pytorch"],
             "target_hardware": ["LOCAL"],
             "entry_point": f"main.py::{ENTRY}",
-            "dependencies": sorted(packages),
+            "dependencies": sorted({each for name, found in imported.items() for each in found or [name]}),
             "destination_passing_style": False,
         },
         "sources": [{"path": "main.py", "content": python.joined(python.set_aside(source, [ENTRY]), glue)}],
