@@ -96,7 +96,8 @@ def test_a_driver_is_killed_at_seeded_moments(cluster, server, request, tmp_path
 
 
 @pytest.mark.slow
-def test_a_worker_and_then_a_node_die_in_mid_measurement_and_then_comes_ctrl_c(cluster, tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=lambda s: s.name)
+def test_a_worker_and_then_a_node_die_in_mid_measurement_and_then_comes_a_signal(cluster, tmp_path, ending):
     """The kernel is real. Its nodes fail the test if they have to compile it."""
     (calls := tmp_path / "calls").mkdir()
     wait = f"open({str(calls)!r} + f'/{{os.getpid()}}', 'w'); "
@@ -122,7 +123,7 @@ def test_a_worker_and_then_a_node_die_in_mid_measurement_and_then_comes_ctrl_c(c
         node.kill(sparing=node.sandboxes())
         third = next_measurement()
         assert (is_alive(first), is_alive(second), is_alive(third)) == (False, False, True)
-        driver.send_signal(signal.SIGINT)
+        driver.send_signal(ending)
         assert json.load(driver.stdout)["reasons"] == ["it was interrupted"]
     assert driver.wait() == 130
     cluster.assert_no_kernel_is_left_running()

@@ -1,6 +1,7 @@
 """Whole runs with no GPU, on real Ray. Every model reply here is scripted."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -159,13 +160,13 @@ def test_junk_from_a_model_is_retried_a_bounded_number_of_times(tmp_path, server
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
 def test_a_stopped_driver_leaves_no_process_and_can_be_resumed(tmp_path, ending):
     log, began, gate = tmp_path / "log.db", tmp_path / "began", tmp_path / "gate"
     wait = f"import os, time; open({str(began)!r}, 'w'); os.path.exists({str(gate)!r}) or time.sleep(100)"
     (kernel := tmp_path / "slow.py").write_text(before_launch(wait))
     arguments = command("run", "--target", EXAMPLE, "--from", kernel, "--log", log, "--json")
-    with psutil.Popen(arguments, stdout=subprocess.PIPE) as driver:
+    with psutil.Popen(arguments, stdout=subprocess.PIPE, process_group=0) as driver:
         while not began.exists():
             assert driver.poll() is None
             time.sleep(0.1)
@@ -173,7 +174,9 @@ def test_a_stopped_driver_leaves_no_process_and_can_be_resumed(tmp_path, ending)
         assert "being driven" in call("resume", "--log", log)[1]["error"]
         family = driver.children(recursive=True)
         driver.send_signal(ending)
-        if ending == signal.SIGINT:
+        if ending == signal.SIGTERM:
+            os.killpg(driver.pid, ending)  # As `timeout` does, which reaches Ray's processes too.
+        if ending != signal.SIGKILL:
             assert json.load(driver.stdout)["reasons"] == ["it was interrupted"]
             assert driver.wait() == 130
 

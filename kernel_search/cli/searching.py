@@ -21,6 +21,7 @@ from kernel_search.cli.options import (
     Target,
     WaitForGpu,
 )
+from kernel_search.termination import sigterm_interrupts
 
 if TYPE_CHECKING:
     from kernel_search.run import Run
@@ -59,7 +60,7 @@ def run(
         settings = load_settings(
             config, None, model=model, strategy=strategy, memory=memory, wait_for_gpu=wait_for_gpu, **limits
         )
-        with Display() as display:
+        with sigterm_interrupts(), Display() as display:
             started = search.start(target, log, settings, display, kernels or (), arch, ray)
         _conclude(started, json)
 
@@ -85,7 +86,7 @@ def resume(
         opened = open_run(log, run_id, read_only=False)
         limits = {"max_candidates": max_candidates, "max_minutes": max_minutes, "max_dollars": max_dollars}
         settings = load_settings(config, opened.settings, model=model, wait_for_gpu=wait_for_gpu, **limits)
-        with Display() as display:
+        with sigterm_interrupts(), Display() as display:
             search.resume(opened, settings, display, ray)
         _conclude(opened, json)
 
@@ -115,7 +116,7 @@ def batch(
     from kernel_search.cli.progress import Display
 
     limits = {"max_candidates": max_candidates, "max_minutes": max_minutes, "max_dollars": max_dollars}
-    with plain_errors(json), Display(several_runs=True) as display:
+    with plain_errors(json), sigterm_interrupts(), Display(several_runs=True) as display:
         scores = run_batch(
             file,
             log,

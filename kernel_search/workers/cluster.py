@@ -21,6 +21,7 @@ from harness.evidence import Card, Wanted
 from harness.jobs import Case, Job
 from harness.machine import scratch_folder
 from kernel_search.errors import NoGpu
+from kernel_search.termination import sigterm_handler_kept
 from kernel_search.workers.local import NO_STATISTICS
 from kernel_search.workers.node import Answer, Errand, compile_to_go, entrance
 from kernel_search.workers.pool import (
@@ -180,7 +181,7 @@ def _connected(address: str) -> Iterator[None]:
         _knock(address)
     try:
         # Workers put the driver's folder on their path, where a user's harness.py would hide ours.
-        with scratch_folder() as folder, chdir(folder):
+        with scratch_folder() as folder, chdir(folder), sigterm_handler_kept():
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray has no one class for these.
         ray.shutdown()

@@ -21,6 +21,7 @@ from harness.errors import MachineError
 from harness.evidence import Card, Wanted
 from harness.machine import scratch_folder
 from harness.sandbox import python_path
+from kernel_search.termination import sigterm_handler_kept
 from kernel_search.workers.pool import (
     MOST_CPUS,
     Arguments,
@@ -101,7 +102,7 @@ def local_ray(cpus: int, gpus: int | None) -> Iterator[None]:
     on_loopback = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
     with on_loopback, scratch_folder() as home:
         # Workers put the driver's folder on their path, where a user's harness.py would hide ours.
-        with mock.patch.dict(os.environ, offline_environment(home)), chdir(home):
+        with mock.patch.dict(os.environ, offline_environment(home)), chdir(home), sigterm_handler_kept():
             try:
                 ray.init(
                     address="local",
