@@ -182,6 +182,13 @@ print(*sys.modules)
     assert REAL_LOG.read_bytes() == before
 
 
+@pytest.mark.parametrize("path", sorted(REAL_LOG.parent.glob("*.db")), ids=lambda path: path.name)
+def test_every_example_log_opens_and_gives_a_report(tmp_path, path):
+    run = kernel_search.open_log(path).run()
+    run.report(tmp_path / "report.html")
+    assert run.best.id in (tmp_path / "report.html").read_text()
+
+
 def test_a_users_own_harness_beside_a_notebook_does_not_hide_ours(tmp_path):
     def python(code):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
