@@ -93,6 +93,16 @@ def test_a_package_needs_nothing_of_ours(tmp_path):
     )
 
 
+def test_an_import_that_a_package_cannot_declare_is_named(tmp_path):
+    source = f"{PREPARING}\n\ndef on_hopper():\n    import json, only_on_the_gpu_host.ops, yaml\n"
+    done = export_kernel(log=write_log(tmp_path / "log.db", source=source), out=tmp_path)
+    needs = tomllib.loads((tmp_path / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert needs == ["PyYAML", "torch>=2.11", "triton>=3.6"]
+    assert [note for note in done.notes if "pyproject.toml" in note] == [
+        "It imports only_on_the_gpu_host, which no distribution here provides: add one to pyproject.toml."
+    ]
+
+
 WITHOUT_NUMPY = """
 import sys
 sys.modules["numpy"] = None

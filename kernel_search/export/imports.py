@@ -39,12 +39,20 @@ def _rewired(source: str) -> str:
 
 
 def dependencies(kernel: str, target: str) -> list[str]:
+    return sorted({each for found in _needed(kernel, target).values() for each in found})
+
+
+def undeclared(kernel: str, target: str) -> list[str]:
+    """Imports with no known distribution. A guess from the name could have pip install a stranger's."""
+    return sorted(name for name, found in _needed(kernel, target).items() if not found)
+
+
+def _needed(kernel: str, target: str) -> dict[str, list[str]]:
     """What a target imports inside a function, such as a baseline's library, a package does not need."""
     at_top = [each.node for each in python.statements(target)]
     imports = [ast.unparse(node) for node in at_top if isinstance(node, ast.Import | ast.ImportFrom)]
     _refuse_ours("target", of_target := packages("\n".join(imports)))
-    needed = requirements({"torch", *of_target, *packages(kernel)})
-    return sorted({each for found in needed.values() for each in found})
+    return requirements({"torch", *of_target, *packages(kernel)})
 
 
 def _refuse_ours(importer: str, imported: set[str]) -> None:

@@ -10,6 +10,7 @@ from harness.formats import write_answer
 from kernel_search.export import Format, Objective
 from kernel_search.export.choice import choose
 from kernel_search.export.folder import write_files
+from kernel_search.export.imports import undeclared
 from kernel_search.export.package import package_files, package_name
 from kernel_search.export.single_file import single_file
 from kernel_search.export.subject import Subject, study
@@ -51,7 +52,8 @@ def export_run(
     )
     chosen = choose(run, candidate, objective)
     subject = study(run, chosen)
-    write_files(out, files := _files(subject, format))
+    kernel = single_file(subject)
+    write_files(out, files := _files(subject, kernel, format))
     return Exported(
         run=run.id,
         candidate=chosen.id,
@@ -63,12 +65,19 @@ def export_run(
         timed=chosen.score_us is not None,
         score_us=chosen.score_us,
         workspace_bytes=chosen.workspace_bytes,
-        notes=subject.notes,
+        notes=_notes(subject, kernel, format),
     )
 
 
-def _files(subject: Subject, format: Format) -> dict[str, str]:
-    kernel = single_file(subject)
+def _notes(subject: Subject, kernel: str, format: Format) -> list[str]:
+    missing = undeclared(kernel, subject.target.source) if format == "package" else []
+    return subject.notes + [
+        f"It imports {name}, which no distribution here provides: add one to pyproject.toml."
+        for name in missing
+    ]
+
+
+def _files(subject: Subject, kernel: str, format: Format) -> dict[str, str]:
     if format == "package":
         return package_files(subject, kernel)
     if format == "file":
