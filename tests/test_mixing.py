@@ -186,4 +186,4 @@ def test_a_part_in_cuda_is_given_the_exports_own_launcher(tmp_path):
     source = real_mix(tmp_path, ((EXAMPLE / "kernels" / "in_cuda.py").read_text(), [{}]), (KERNEL, [{}]))
     exec(exported := self_contained(source), names := {})
     assert type(names["c1"].rmsnorm).__module__ == "bundled_cuda_launcher"
-    assert {"cuda-bindings>=12.9", "triton>=3.6"} <= set(dependencies(exported, ""))
+    assert {"cuda-bindings>=12.9", "triton>=3.6"} <= set(dependencies(exported, "").declared)

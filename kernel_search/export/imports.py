@@ -1,6 +1,7 @@
 """What an export imports, none of which may be ours."""
 
 import ast
+from typing import NamedTuple
 
 from harness import ROOT
 from harness.errors import InputError
@@ -10,6 +11,12 @@ from harness.formats.requirements import packages, requirements
 
 OURS = {"kernel_search", "harness", "experiment_log", "isa_corpus"}
 LAUNCHER = "cuda_launcher"
+
+
+class Dependencies(NamedTuple):
+    declared: list[str]
+    undeclared: list[str]
+    """Imports with no known distribution. A guess from the name could have pip install a stranger's."""
 
 
 def self_contained(source: str) -> str:
@@ -38,21 +45,16 @@ def _rewired(source: str) -> str:
     return python.edited(source, edits)
 
 
-def dependencies(kernel: str, target: str) -> list[str]:
-    return sorted({each for found in _needed(kernel, target).values() for each in found})
-
-
-def undeclared(kernel: str, target: str) -> list[str]:
-    """Imports with no known distribution. A guess from the name could have pip install a stranger's."""
-    return sorted(name for name, found in _needed(kernel, target).items() if not found)
-
-
-def _needed(kernel: str, target: str) -> dict[str, list[str]]:
+def dependencies(kernel: str, target: str) -> Dependencies:
     """What a target imports inside a function, such as a baseline's library, a package does not need."""
     at_top = [each.node for each in python.statements(target)]
     imports = [ast.unparse(node) for node in at_top if isinstance(node, ast.Import | ast.ImportFrom)]
     _refuse_ours("target", of_target := packages("\n".join(imports)))
-    return requirements({"torch", *of_target, *packages(kernel)})
+    needed = requirements({"torch", *of_target, *packages(kernel)})
+    return Dependencies(
+        declared=sorted({each for found in needed.values() for each in found}),
+        undeclared=sorted(name for name, found in needed.items() if not found),
+    )
 
 
 def _refuse_ours(importer: str, imported: set[str]) -> None:

@@ -24,7 +24,8 @@ def package_name(subject: Subject) -> str:
     return f"{identifier(subject.target.name.lower()).rstrip('_')}_kernel"
 
 
-def package_files(subject: Subject, kernel: str) -> dict[str, str]:
+def package_contents(subject: Subject, kernel: str) -> tuple[dict[str, str], list[str]]:
+    """Its files, and notes on what its user must add."""
     package, description = package_name(subject), _describe(subject)
     values = {
         "subject": subject,
@@ -35,11 +36,10 @@ def package_files(subject: Subject, kernel: str) -> dict[str, str]:
         "others": [short for name, short in subject.parameters.items() if name not in subject.constants],
     }
     guards = Guards(from_json(call["arguments"]) for call in description["verified"])
-    return {
+    needs = dependencies(kernel, subject.target.source)
+    files = {
         "README.md": render("README.md", families=guards.families, **values),
-        "pyproject.toml": render(
-            "pyproject.toml", dependencies=dependencies(kernel, subject.target.source), **values
-        ),
+        "pyproject.toml": render("pyproject.toml", dependencies=needs.declared, **values),
         f"{package}/__init__.py": render("__init__.py", **values),
         f"{package}/kernel.py": kernel,
         f"{package}/target.py": render("target.py", **values),
@@ -47,6 +47,10 @@ def package_files(subject: Subject, kernel: str) -> dict[str, str]:
         f"{package}/operator.json": json.dumps(description, indent=1) + "\n",
         f"{package}/evidence.json": subject.evidence.model_dump_json(indent=1) + "\n",
     }
+    return files, [
+        f"It imports {name}, which no distribution here provides: add one to pyproject.toml."
+        for name in needs.undeclared
+    ]
 
 
 def _describe(subject: Subject) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from harness.formats import write_answer
 from kernel_search.export import Format, Objective
 from kernel_search.export.choice import choose
 from kernel_search.export.folder import write_files
-from kernel_search.export.imports import undeclared
-from kernel_search.export.package import package_files, package_name
+from kernel_search.export.package import package_contents, package_name
 from kernel_search.export.single_file import single_file
 from kernel_search.export.subject import Subject, study
 from kernel_search.run import Run
@@ -52,8 +51,8 @@ def export_run(
     )
     chosen = choose(run, candidate, objective)
     subject = study(run, chosen)
-    kernel = single_file(subject)
-    write_files(out, files := _files(subject, kernel, format))
+    files, notes = _contents(subject, format)
+    write_files(out, files)
     return Exported(
         run=run.id,
         candidate=chosen.id,
@@ -65,21 +64,15 @@ def export_run(
         timed=chosen.score_us is not None,
         score_us=chosen.score_us,
         workspace_bytes=chosen.workspace_bytes,
-        notes=_notes(subject, kernel, format),
+        notes=subject.notes + notes,
     )
 
 
-def _notes(subject: Subject, kernel: str, format: Format) -> list[str]:
-    missing = undeclared(kernel, subject.target.source) if format == "package" else []
-    return subject.notes + [
-        f"It imports {name}, which no distribution here provides: add one to pyproject.toml."
-        for name in missing
-    ]
-
-
-def _files(subject: Subject, kernel: str, format: Format) -> dict[str, str]:
+def _contents(subject: Subject, format: Format) -> tuple[dict[str, str], list[str]]:
+    """The files, and any notes on them."""
+    kernel = single_file(subject)
     if format == "package":
-        return package_files(subject, kernel)
+        return package_contents(subject, kernel)
     if format == "file":
-        return {"kernel.py": kernel}
-    return dict([write_answer(format, subject.target, kernel)])
+        return {"kernel.py": kernel}, []
+    return dict([write_answer(format, subject.target, kernel)]), []
