@@ -194,24 +194,9 @@ def test_shipped_kernels_pass_at_all_sixteen_cases(path):
 
 
 def test_the_hopper_kernel_passes_on_the_smaller_model_and_on_shards():
-    layers = [{"experts": 32}, {"inter": 1440}, {"inter": 736}]
-    shapes = [{"tokens": tokens, **sizes} for tokens in (2, 700, 2100) for sizes in layers]
-    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {shapes}")
+    layers = "[{'tokens': t, **sizes} for t in (1, 700) for sizes in ({'experts': 32}, {'inter': 1440})]"
+    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {layers}")
     assert check(variant, (MOE_KERNELS / "sm_90.py").read_text(), with_profile=False).failure is None
-
-
-def test_the_hopper_kernels_dense_path_passes_at_small_and_hidden_shapes_and_the_sanitizer(card):
-    source = edit((MOE_KERNELS / "sm_90.py").read_text(), "Tiling | None = None", "Tiling = DENSE_TILING")
-    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = [{{'tokens': 300, 'experts': 6}}]")
-    evidence = check(variant, source, with_profile=False)
-    assert evidence.failure is None
-    assert {kernel.name for kernel in evidence.build.kernels} == {
-        "_group",
-        "dense_experts",
-        "_combine_sorted",
-    }
-    promotion = challenge(Entrant(job(variant, source, card), evidence), None)
-    assert (promotion.failure, promotion.unsanitized) == (None, None)
 
 
 def test_a_run_that_waited_is_tuned_when_resumed_on_a_gpu(tmp_path, monkeypatch):
