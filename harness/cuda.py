@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,15 @@ class CudaLaunch:
     shared_bytes: int
     cluster: tuple[int, ...]
     dependent: bool
+    cooperative: bool
 
 
 class CudaKernel:
     """An `extern "C" __global__` function, called as `kernel[grid, block](*arguments, KNOB=value)`.
 
     Each keyword becomes a `constexpr` or, if it is a string, a type alias, but for these: `shared_bytes` of
-    dynamic shared memory, the `cluster` of blocks, and `dependent` for programmatic dependent launch.
+    dynamic shared memory, the `cluster` of blocks, `dependent` for programmatic dependent launch, and
+    `cooperative` for blocks that must all run at once.
     """
 
     def __init__(self, source: str, name: str) -> None:
@@ -73,6 +76,7 @@ class CudaKernel:
         shared_bytes: int = 0,
         cluster: _Extent = 1,
         dependent: bool = False,
+        cooperative: bool = False,
         **constants: bool | int | float | str,
     ) -> None:
         prelude = "".join(_declaration(*constant) for constant in constants.items())
@@ -80,9 +84,10 @@ class CudaKernel:
         if len(arguments) != len(binary.parameters):
             raise TypeError(f"{self.name} takes {len(binary.parameters)} arguments, not {len(arguments)}")
         packed = [_pack(value, *kind) for value, kind in zip(arguments, binary.parameters, strict=True)]
-        _launch(
-            binary, CudaLaunch(_three(grid), _three(block), shared_bytes, _three(cluster), dependent), packed
+        launch = CudaLaunch(
+            _three(grid), _three(block), shared_bytes, _three(cluster), dependent, cooperative
         )
+        _launch(binary, launch, packed)
 
 
 def tensor_map(tensor: torch.Tensor, box: Sequence[int], swizzle: int = 0) -> bytes:
@@ -195,12 +200,15 @@ def _launch(binary: CudaBinary, launch: CudaLaunch, arguments: list[bytes]) -> N
 
 
 def _attributes(launch: CudaLaunch) -> list[Any]:
-    cluster, dependent = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    cluster, dependent, cooperative = (driver.CUlaunchAttribute() for _ in range(3))
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster
     dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     dependent.value.programmaticStreamSerializationAllowed = 1
-    return [cluster] * (launch.cluster != (1, 1, 1)) + [dependent] * launch.dependent
+    cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+    cooperative.value.cooperative = 1
+    wanted = launch.cluster != (1, 1, 1), launch.dependent, launch.cooperative
+    return list(compress((cluster, dependent, cooperative), wanted))
 
 
 def _encode(

@@ -25,6 +25,7 @@ static CUresult launch(const CUlaunchConfig* c, CUfunction function, void** p, v
            c->blockDimY, c->blockDimZ, c->sharedMemBytes, (size_t)c->hStream);
     for (CUlaunchAttribute* a = c->attrs; a < c->attrs + c->numAttrs; a++) {
         if (a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) printf("cluster %u\n", a->value.clusterDim.x);
+        else if (a->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) printf("cooperative %d\n", a->value.cooperative);
         else printf("dependent %d\n", a->value.programmaticStreamSerializationAllowed);
     }
     printf("%s; %g %d %lld %g\n", (char*)p[0], **(float**)p[1], *(int*)p[2], *(long long*)p[3], *(float*)p[4]);

@@ -44,7 +44,8 @@ def run(x, w, shared=65536):
     out, weights = torch.full_like(x, 1.5), torch.empty(96, 128, dtype=torch.bfloat16, device=x.device)
     CudaKernel(SOURCE, "tile")[(4, 2), 128](
         tensor_map(weights, (32, 64), swizzle=128), out, -7, 2**40, 3,
-        shared_bytes=shared, cluster=2, dependent=True, Element="__nv_bfloat16", HALF=0.5, ON=True,
+        shared_bytes=shared, cluster=2, dependent=True, cooperative=True,
+        Element="__nv_bfloat16", HALF=0.5, ON=True,
     )
     return out
 '''
@@ -220,6 +221,7 @@ def test_a_stand_in_for_the_driver_gets_the_launch_that_was_asked_for(tmp_path, 
         "launch 4,2,1 by 128,1,1 with 65536 on 77",
         "cluster 2",
         "dependent 1",
+        "cooperative 1",
         f"bf16=1 128x96 stride 256 box 64x32 128B=1; 1.5 -7 {2**40} 3",
     ]
     with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_VALUE"):
