@@ -17,6 +17,7 @@ from kernel_search.export.shipped import test_operator as shipped_test
 def test_a_packages_own_test_has_the_timing_constants_of_the_harness():
     assert shipped_test.TIMING_SEED == operation.TIMING_SEED
     assert shipped_test.HEAD_START_CYCLES == timing.HEAD_START_CYCLES
+    assert shipped_test.BACKLOG == timing.BACKLOG
     assert shipped_test.BRIEF_US == execute.BRIEF_US
     assert shipped_test.MOVABLE_BYTES == execute.MOVABLE_BYTES
     assert shipped_test.MOST_HELD_BYTES == execute.MOST_HELD_BYTES

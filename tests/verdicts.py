@@ -48,7 +48,8 @@ class Event:
     def record(self): self.at = time.perf_counter()
     def synchronize(self): pass
     def elapsed_time(self, end): return 1e3 * (end.at - self.at)
-torch.cuda.Event, timing.evict = Event, lambda: None
+torch.cuda.Event = Event
+timing.evict = timing.queue_backlog = lambda: None
 floor.ceilings = lambda: floor.Ceilings(bytes_per_us=1000, operations_per_us=1000, cache_bytes=0)
 """
 """Added to a target, it lets the timed calls be made under the interpreter, by the host's clock."""

@@ -15,6 +15,8 @@ from harness.evidence import Method, Timing
 CALLS = 30
 HEAD_START_CYCLES = 500_000
 """The card idles this long, so that it does not reach a call before the host has enqueued it."""
+BACKLOG = 32
+"""Empty launches that wait behind a timed call. From about 16 on, they add a steady 0.5 us to it."""
 
 
 class Replay:
@@ -95,6 +97,7 @@ def span_us(work: Callable[[], object], fence: Callable[[], object] = lambda: No
     work()
     fence()
     end.record()
+    queue_backlog()
     end.synchronize()
     return 1e3 * float(start.elapsed_time(end))
 
@@ -106,6 +109,12 @@ def evict() -> None:
     cuda_driver().cuCtxResetPersistingL2Cache()
     torch.cuda._sleep(HEAD_START_CYCLES)
     evictor.sum()
+
+
+def queue_backlog() -> None:
+    """A call takes longer when work is queued behind it, as it is in service."""
+    for _ in range(BACKLOG):
+        torch.cuda._sleep(0)
 
 
 def l2_bytes() -> int:

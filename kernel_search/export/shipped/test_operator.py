@@ -21,6 +21,8 @@ from .operators import Operator, listed
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TIMING_SEED = 0
 HEAD_START_CYCLES = 500_000
+BACKLOG = 32
+"""Empty launches that wait behind a timed call, as other work does in service."""
 ROUNDS, PAUSE_SECONDS = 3, 0.1
 """Thirty brief calls can all fall in one dip of the clock, such as follows a heavy load."""
 BRIEF_US, MOVABLE_BYTES = 50, 2**26
@@ -173,5 +175,7 @@ def _median_us(calls: list[Callable[[], Any]], under_load: bool) -> float:
         start.record()
         call()
         end.record()
+        for _ in range(BACKLOG):
+            torch.cuda._sleep(0)
         end.synchronize()
     return float(statistics.median(1e3 * start.elapsed_time(end) for start, end in spans))
