@@ -158,6 +158,23 @@ def test_releasing_persisting_lines_adds_nothing_to_a_brief_call(monkeypatch, cy
         assert released == pytest.approx(median(once() for _ in range(CALLS)), rel=0.1)
 
 
+def test_the_backlog_brings_a_brief_calls_time_nearer_to_that_in_a_full_queue(monkeypatch):
+    with sandbox.alone("gpu"):
+        x, evictor = torch.zeros(8, device="cuda").add_(1), torch.ones(2**26, device="cuda")
+        replay = Replay(lambda: [x.add_(1)], in_graph=True)
+        spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(2 * CALLS)]
+        for start, end in spans:
+            evictor.sum()
+            start.record()
+            replay.graph.replay()
+            end.record()
+        behind = replay.time().median_us
+        monkeypatch.setattr("harness.child.timing.BACKLOG", 0)
+        alone = replay.time().median_us
+    queued = median(1e3 * start.elapsed_time(end) for start, end in spans)
+    assert abs(behind - queued) < abs(alone - queued)
+
+
 def test_a_kernel_that_overruns_its_shared_memory_is_rejected():
     source = (EXAMPLE / "kernels" / "in_cuda.py").read_text()
     source = edit(
@@ -194,9 +211,45 @@ def test_shipped_kernels_pass_at_all_sixteen_cases(path):
 
 
 def test_the_hopper_kernel_passes_on_the_smaller_model_and_on_shards():
-    layers = "[{'tokens': t, **sizes} for t in (1, 700) for sizes in ({'experts': 32}, {'inter': 1440})]"
-    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {layers}")
+    layers = [{"experts": 32}, {"inter": 1440}, {"inter": 736}]
+    shapes = [{"tokens": tokens, **sizes} for tokens in (2, 700, 2100) for sizes in layers]
+    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {shapes}")
     assert check(variant, (MOE_KERNELS / "sm_90.py").read_text(), with_profile=False).failure is None
+
+
+ON_FOUR_STREAMS = """
+run_alone = run
+def run(weights, x, topk_ids, topk_weights, tiling=None):
+    main, sides, outs = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in range(4)], []
+    for side in sides:
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            outs.append(run_alone(weights, x, topk_ids, topk_weights, tiling))
+    for side in sides:
+        main.wait_stream(side)
+    return outs[-1]
+"""
+
+
+def test_each_path_of_the_hopper_kernel_can_run_on_several_streams_at_once():
+    shapes = [{"tokens": tokens, "experts": 8} for tokens in (1, 4, 64, 2100)]
+    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {shapes}")
+    source = (MOE_KERNELS / "sm_90.py").read_text() + ON_FOUR_STREAMS
+    assert check(variant, source, timeout=60, with_profile=False).failure is None
+
+
+def test_the_hopper_kernels_dense_path_passes_at_small_and_hidden_shapes_and_the_sanitizer(card):
+    source = edit((MOE_KERNELS / "sm_90.py").read_text(), "Tiling | None = None", "Tiling = DENSE_TILING")
+    variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = [{{'tokens': 300, 'experts': 6}}]")
+    evidence = check(variant, source, with_profile=False)
+    assert evidence.failure is None
+    assert {kernel.name for kernel in evidence.build.kernels} == {
+        "_group",
+        "dense_experts",
+        "_combine_sorted",
+    }
+    promotion = challenge(Entrant(job(variant, source, card), evidence), None)
+    assert (promotion.failure, promotion.unsanitized) == (None, None)
 
 
 def test_a_run_that_waited_is_tuned_when_resumed_on_a_gpu(tmp_path, monkeypatch):

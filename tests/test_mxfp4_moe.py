@@ -97,13 +97,20 @@ def test_the_hopper_kernel_repacks_the_weights_without_loss():
     assert not weights[:, :, 96:].any()
 
 
-def test_the_hopper_kernel_compiles_with_its_wgmmas_overlapped():
+@pytest.mark.parametrize(
+    ("tokens", "launches"),
+    [
+        (4, ["mark_pending", "few_experts"]),
+        (16, ["_group", "experts", "_combine"]),
+        (4096, ["_group", "dense_experts", "_combine_sorted"]),
+    ],
+)
+def test_each_path_of_the_hopper_kernel_compiles_with_its_wgmmas_overlapped(tokens, launches):
     made = job(MOE, (MOE_KERNELS / "sm_90.py").read_text())
-    build = compile_kernel(made, made.timed_cases({})[:1])
+    cases = [case for case in made.timed_cases({}) if case.shape == f"tokens={tokens} routing=uniform"]
+    build = compile_kernel(made, cases)
     assert (build.failure, build.remarks, build.notes) == (None, [], [])
-    assert [(kernel.name, kernel.spill_bytes) for kernel in build.kernels] == [
-        (name, 0) for name in ("_group", "experts", "_combine")
-    ]
+    assert [(kernel.name, kernel.spill_bytes) for kernel in build.kernels] == [(name, 0) for name in launches]
 
 
 STAND_IN = '''
