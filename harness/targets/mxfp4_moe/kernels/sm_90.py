@@ -175,6 +175,24 @@ void multiply_group(float* sums, u32 even, u32 odd, u32 exponents, u64 tokens) {
 }
 """
 
+BATCHES = r"""
+// An expert's batches are equally tall, so that none is left with a handful of pairs.
+__device__ int batch_height(int count) { return ceil_div(count, 8 * ceil_div(count, HEIGHT)) * 8; }
+
+// The sum over this lane and those before it.
+__device__ __forceinline__ int running_total(int value, int lane) {
+    for (int by = 1; by < 32; by *= 2) value += __shfl_up_sync(~0u, value, by) * (lane >= by);
+    return value;
+}
+
+// The expert that a batch or a row belongs to, or EXPERTS past the end.
+__device__ __forceinline__ int owner(const int* ends, int index, int lane) {
+    int expert = 0;
+    for (int each = lane; each < EXPERTS; each += 32) expert += ends[each] <= index;
+    return __reduce_add_sync(~0u, expert);
+}
+"""
+
 GATHERED = r"""
 // Packed by `_projection`. `chunks` of 16 bytes make a row of the input, and `span` slabs make a tile.
 struct Projection {
@@ -214,8 +232,7 @@ __device__ int count_batches(const int* counts, int lane) {
     int total = 0;
     for (int expert = lane; expert - lane < EXPERTS; expert += 32) {
         const int count = expert < EXPERTS ? counts[expert] : 0;
-        int end = ceil_div(count, HEIGHT);
-        for (int by = 1; by < 32; by *= 2) end += __shfl_up_sync(~0u, end, by) * (lane >= by);
+        const int end = running_total(ceil_div(count, HEIGHT), lane);
         if (expert < EXPERTS) shared->counts[expert] = count, shared->batch_ends[expert] = total + end;
         total += __shfl_sync(~0u, end, 31);
     }
@@ -223,10 +240,8 @@ __device__ int count_batches(const int* counts, int lane) {
     return total;
 }
 
-// An expert's batches are equally tall, so that none is left with a handful of pairs.
 __device__ void describe(Tile& tile, int expert, int batch) {
-    const int count = shared->counts[expert], parts = ceil_div(count, HEIGHT);
-    const int height = ceil_div(count, 8 * parts) * 8;
+    const int count = shared->counts[expert], parts = ceil_div(count, HEIGHT), height = batch_height(count);
     tile.expert = expert, tile.batch = batch;
     tile.first = (batch + parts - shared->batch_ends[expert]) * height;
     tile.count = min(height, count - tile.first);
@@ -269,9 +284,7 @@ __device__ void schedule(const Layer& layer, const int* counts, int* queue, int 
         const Projection& projection = layer.projections[down];
         const int batch = ticket / projection.tiles, slab = ticket % projection.tiles * projection.span;
         const int slabs = min(projection.span, projection.slabs - slab);
-        int expert = 0;
-        for (int each = lane; each < EXPERTS; each += 32) expert += shared->batch_ends[each] <= batch;
-        expert = __reduce_add_sync(~0u, expert);
+        const int expert = owner(shared->batch_ends, batch, lane);
 
         if (lane == 0) {
             Tile& tile = shared->tiles[slot.at];
@@ -511,9 +524,6 @@ extern __shared__ __align__(1024) Shared shared[];
 
 __device__ int padded(int count) { return (count + 7) & ~7; }
 
-// An expert's batches are equally tall, so that none is left with a handful of rows.
-__device__ int batch_height(int count) { return ceil_div(count, 8 * ceil_div(count, HEIGHT)) * 8; }
-
 // One arrival for a whole warp, with no branch.
 __device__ void arrive_once(Barrier& barrier) {
     asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; @one mbarrier.arrive.shared.b64 _, [%0]; }"
@@ -525,24 +535,14 @@ __device__ __forceinline__ void count_rows(const int* counts, int lane) {
     int batches = 0, rows = 0;
     for (int expert = lane; expert - lane < EXPERTS; expert += 32) {
         const int count = expert < EXPERTS ? counts[expert] : 0;
-        int batch_end = ceil_div(count, HEIGHT), row_end = padded(count);
-        for (int by = 1; by < 32; by *= 2) {
-            batch_end += __shfl_up_sync(~0u, batch_end, by) * (lane >= by);
-            row_end += __shfl_up_sync(~0u, row_end, by) * (lane >= by);
-        }
+        const int batch_end = running_total(ceil_div(count, HEIGHT), lane);
+        const int row_end = running_total(padded(count), lane);
         if (expert < EXPERTS) {
             shared->counts[expert] = count;
             shared->batch_ends[expert] = batches + batch_end, shared->row_ends[expert] = rows + row_end;
         }
         batches += __shfl_sync(~0u, batch_end, 31), rows += __shfl_sync(~0u, row_end, 31);
     }
-}
-
-// The expert that a batch or a row belongs to, or EXPERTS past the end.
-__device__ __forceinline__ int owner(const int* ends, int index, int lane) {
-    int expert = 0;
-    for (int each = lane; each < EXPERTS; each += 32) expert += ends[each] <= index;
-    return __reduce_add_sync(~0u, expert);
 }
 
 // One warp fills a sorted row from x, with AHEAD loads in flight. Returns false past the last row.
@@ -1295,8 +1295,8 @@ template <> __device__ void wgmma<{n}>(float* d, const u32* a, u64 b) {{
 
 
 COMMON = PRIMITIVES + "".join(map(_wgmma, range(8, 193, 8))) + WEIGHTS
-_experts = CudaKernel(COMMON + GATHERED, "experts")
-_dense_experts = CudaKernel(COMMON + DENSE, "dense_experts")
+_experts = CudaKernel(COMMON + BATCHES + GATHERED, "experts")
+_dense_experts = CudaKernel(COMMON + BATCHES + DENSE, "dense_experts")
 _mark_pending = CudaKernel(COMMON + MARK, "mark_pending")
 _few_experts = CudaKernel(COMMON + FEW, "few_experts")
 
@@ -1421,12 +1421,16 @@ def _list_pairs(topk_ids: Tensor, experts: int, height: int, reserved: int) -> t
     return lists, counts, counters
 
 
+def _pack(tensors: tuple[Tensor, ...], sizes: tuple[int, ...]) -> bytes:
+    return struct.pack("5Q6I", *(tensor.data_ptr() for tensor in tensors), *sizes)
+
+
 def _projection(weights: tuple[Tensor, ...], rows: Tensor, out: Tensor, warpgroups: int) -> bytes:
     """GATHERED's `Projection`. With few pairs its tiles are narrow, so that most SMs get one."""
     (_, steps, slabs, _), outputs = weights[0].shape, weights[2].shape[1]
     span = min(warpgroups, len(out) * slabs // _count_sms(out) + 1)
     sizes = rows.shape[1] // 8, steps, slabs, span, triton.cdiv(slabs, span), outputs // 2
-    return struct.pack("5Q6I", *(tensor.data_ptr() for tensor in (*weights, rows, out)), *sizes)
+    return _pack((*weights, rows, out), sizes)
 
 
 def _run_gathered(
@@ -1462,7 +1466,7 @@ def _dense_projection(weights: tuple[Tensor, ...], columns: int, rows: Tensor, o
     """DENSE's `Projection`."""
     (_, steps, slabs, _), outputs = weights[0].shape, weights[2].shape[1]
     sizes = columns // 8, steps, slabs, triton.cdiv(slabs, 4), outputs // 2, rows.shape[1]
-    return struct.pack("5Q6I", *(tensor.data_ptr() for tensor in (*weights, rows, out)), *sizes)
+    return _pack((*weights, rows, out), sizes)
 
 
 def _run_dense(weights: Weights, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
