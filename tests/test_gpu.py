@@ -212,7 +212,7 @@ def test_shipped_kernels_pass_at_all_sixteen_cases(path):
 
 def test_the_hopper_kernel_passes_on_the_smaller_model_and_on_shards():
     layers = [{"experts": 32}, {"inter": 1440}, {"inter": 736}]
-    shapes = [{"tokens": tokens, **sizes} for tokens in (2, 700, 2100) for sizes in layers]
+    shapes = [{"tokens": tokens, **sizes} for tokens in (1, 2, 700, 2100) for sizes in layers]
     variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {shapes}")
     assert check(variant, (MOE_KERNELS / "sm_90.py").read_text(), with_profile=False).failure is None
 
@@ -227,7 +227,9 @@ def run(weights, x, topk_ids, topk_weights, tiling=None):
             outs.append(run_alone(weights, x, topk_ids, topk_weights, tiling))
     for side in sides:
         main.wait_stream(side)
-    return outs[-1]
+    bits = torch.stack(outs).view(torch.int16)
+    torch._assert_async((bits == bits[0]).all())
+    return outs[0]
 """
 
 
