@@ -10,6 +10,10 @@ from harness.survey import check_room
 REFEREE_TIMEOUT = 600.0
 KERNELS_FAULTS = ("wrong_output", "too_fast", "tampering")
 """What the referee can find. Any other failure in its process is not the kernel's."""
+INTERPRETERS_PACE = (
+    " under Triton's interpreter\nIt is slow, and runs one program at a time. A kernel that makes many small"
+    " steps, or waits for a later program, may be right and yet not finish there."
+)
 
 
 def interpret(job: Job, build: Build) -> Evidence:
@@ -19,7 +23,9 @@ def interpret(job: Job, build: Build) -> Evidence:
         return job.evidence(build, Failure(kind="unsupported", message=message))
     cases = [Case(shape=shape) for shape in job.outline.small_shapes + job.hidden_shapes]
     outcome = call_and_check(job, _with_variations(job, cases), on_gpu=False)
-    return job.evidence(build, outcome.failure, outcome.results)
+    if (failure := outcome.failure) and failure.kind == "timeout":
+        failure = failure.model_copy(update={"message": failure.message + INTERPRETERS_PACE})
+    return job.evidence(build, failure, outcome.results)
 
 
 def measure(job: Job, build: Build, card: Card, tuned: dict[str, Knobs]) -> Evidence:

@@ -25,6 +25,8 @@ def compile_kernel(job, cases):
 
 
 def interpret(job, build):
+    if "laborious" in job.source:
+        return job.evidence(build, Failure(kind="timeout", message="stopped after 120 s"))
     return job.evidence(build, None, [ShapeResult(shape="n=1", knobs={}, error=0, tolerance=1)])
 
 

@@ -28,6 +28,7 @@ def test_a_hang_is_killed_with_the_daemon_that_it_started_and_the_next_kernel_pa
         PRODUCT, running(daemon, chatter, above="import subprocess, time"), timeout=2
     ).failure
     assert (failure.kind, failure.where) == ("timeout", "n=1001")
+    assert failure.headline == "stopped after 2 s under Triton's interpreter"
     assert not any(
         is_alive(process) for process in psutil.process_iter() if process.pid == int(note.read_text())
     )

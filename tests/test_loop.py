@@ -190,3 +190,12 @@ def test_the_planner_is_asked_for_ideas_enough_for_the_lanes(tmp_path, lanes, co
     drive(run, ScriptedModel(only=[200, 300, 400]), lanes=lanes)
     assert f"Insert {count} whole designs" in prompts(run)["plan 1"]
     assert f"{lanes} lanes have no idea" in prompts(run)["review only"]
+
+
+def test_a_kernel_too_slow_for_the_interpreter_is_left_to_the_gpu_if_the_run_waits_for_one(tmp_path):
+    alone, waiting = (new_run(tmp_path / "log.db", seed="run = 80 # laborious") for _ in range(2))
+    (candidate,) = drive(alone, ScriptedModel(), card=None).candidates
+    assert candidate.verdict == "rejected"
+    (candidate,) = drive(waiting, ScriptedModel(), card=None, wait_for_gpu=True).candidates
+    assert candidate.verdict == "unverified"
+    assert drive(waiting, ScriptedModel()).best.score_us == approx(40)
