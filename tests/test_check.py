@@ -94,6 +94,16 @@ def test_a_faulty_kernel_is_rejected_with_its_cause(source, kind, cause):
     assert cause in evidence.failure.headline
 
 
+@pytest.mark.parametrize(
+    "source", [MISSPELT, KERNEL.replace("weight", "params")], ids=["in its body", "in its arguments"]
+)
+def test_a_kernel_that_does_not_compile_is_reported_with_the_line_of_its_launch(source):
+    failure = check(RMSNORM, source).failure
+    (launch,) = (number for number, line in enumerate(source.splitlines(), 1) if "_rmsnorm[" in line)
+    assert failure.kind == "compile"
+    assert f"candidate.py, line {launch}: _rmsnorm[" in failure.message
+
+
 def test_what_the_interpreter_cannot_run_is_unverified_not_wrong():
     assembly = 'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [row], tl.float32, True, 1) * scale'
     evidence = check(RMSNORM, edit(KERNEL, "row * scale", assembly))

@@ -97,9 +97,10 @@ def describe(error: BaseException) -> str:
         cause = f"{error.error_message}\n{cause.removesuffix(error.error_message).strip()}"
     if isinstance(error, PTXASError):
         cause = "\n".join(re.findall(r"(?:error|fatal) +: (.*)", cause)) or cause
+    # A launch's error is caught below the user's code, which is then on the stack and not in the traceback.
     lines = [
         f"{name}, line {frame.lineno}: {frame.line}"
-        for frame in traceback.extract_tb(error.__traceback__)
+        for frame in traceback.extract_stack() + traceback.extract_tb(error.__traceback__)
         if (name := Path(frame.filename).name) in (KERNEL_FILE, TARGET_FILE)
     ]
     return "\n".join([f"{type(error).__name__}: {cause}", *excerpts[-1:], *lines[-4:]])
