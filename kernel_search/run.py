@@ -245,6 +245,11 @@ class Run:
         return bool(self.starts) and self.starts[-1].promotes
 
     @property
+    def measures(self) -> bool:
+        """Whether its kernels go on to a GPU, here or after a resume."""
+        return self.card is not None or self.settings.wait_for_gpu
+
+    @property
     def wanted(self) -> Wanted:
         return Wanted(self.header.arch, self.card.name if self.card else None)
 

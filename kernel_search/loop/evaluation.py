@@ -148,7 +148,7 @@ async def _check(
         if (failure := evidence.failure) and failure.kind == "timeout":
             # The interpreter cannot tell a hang from its own slowness, so this is no result to reuse.
             fingerprint = ""
-            if search.run.card or search.run.settings.wait_for_gpu:
+            if search.run.measures:
                 left_to_gpu = failure.model_copy(update={"kind": "unsupported"})
                 evidence = evidence.model_copy(update={"failure": left_to_gpu})
     search.run.record(

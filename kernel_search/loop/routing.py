@@ -90,7 +90,7 @@ def _evaluation_step(search: Search, candidate: Candidate) -> Step | None:
         return None
     if search.card is None and not checks:
         return "verify"
-    if search.run.card is None and not settings.wait_for_gpu:
+    if not search.run.measures:
         return None
     if "untuned" not in checks:
         return "measure"
