@@ -210,21 +210,25 @@ def test_shipped_kernels_pass_at_all_sixteen_cases(path):
     assert len(evidence.timings) == 16
 
 
-def test_the_hopper_kernel_passes_on_the_smaller_model_and_on_shards():
+each_hopper_kernel = pytest.mark.parametrize("name", ["sm_90.py", "sm_90_packed_scales.py"])
+
+
+@each_hopper_kernel
+def test_a_hopper_kernel_passes_on_the_smaller_model_and_on_shards(name):
     layers = [{"experts": 32}, {"inter": 1440}, {"inter": 736}]
     shapes = [{"tokens": tokens, **sizes} for tokens in (1, 2, 700, 2100) for sizes in layers]
     variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {shapes}")
-    assert check(variant, (MOE_KERNELS / "sm_90.py").read_text(), with_profile=False).failure is None
+    assert check(variant, (MOE_KERNELS / name).read_text(), with_profile=False).failure is None
 
 
 ON_FOUR_STREAMS = """
-run_alone = run
-def run(weights, x, topk_ids, topk_weights, tiling=None):
+KNOBS, run_alone = {}, run
+def run(weights, x, topk_ids, topk_weights):
     main, sides, outs = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in range(4)], []
     for side in sides:
         side.wait_stream(main)
         with torch.cuda.stream(side):
-            outs.append(run_alone(weights, x, topk_ids, topk_weights, tiling))
+            outs.append(run_alone(weights, x, topk_ids, topk_weights))
     for side in sides:
         main.wait_stream(side)
     bits = torch.stack(outs).view(torch.int16)
@@ -233,10 +237,11 @@ def run(weights, x, topk_ids, topk_weights, tiling=None):
 """
 
 
-def test_each_path_of_the_hopper_kernel_can_run_on_several_streams_at_once():
+@each_hopper_kernel
+def test_each_path_of_a_hopper_kernel_can_run_on_several_streams_at_once(name):
     shapes = [{"tokens": tokens, "experts": 8} for tokens in (1, 4, 64, 2100)]
     variant = Target(name=MOE.name, source=f"{MOE.source}\nSHAPES = {shapes}")
-    source = (MOE_KERNELS / "sm_90.py").read_text() + ON_FOUR_STREAMS
+    source = (MOE_KERNELS / name).read_text() + ON_FOUR_STREAMS
     assert check(variant, source, timeout=60, with_profile=False).failure is None
 
 
@@ -250,6 +255,19 @@ def test_the_hopper_kernels_dense_path_passes_at_small_and_hidden_shapes_and_the
         "dense_experts",
         "_combine_sorted",
     }
+    promotion = challenge(Entrant(job(variant, source, card), evidence), None)
+    assert (promotion.failure, promotion.unsanitized) == (None, None)
+
+
+@pytest.mark.parametrize("shift", [5, 40], ids=["nibbles", "bytes"])
+def test_each_path_of_the_packed_kernel_passes_with_wide_scales_and_under_the_sanitizer(card, shift):
+    small = {"experts": 6, "hidden": 160, "inter": 96, "wide_scales": True}
+    shapes = [{"tokens": tokens, **small} for tokens in (2, 70, 1100)]
+    changes = f"WIDE, CHECK_SHAPES, SHAPES = {shift}, {shapes}, [{{'tokens': 300, 'experts': 6}}]"
+    variant = Target(name=MOE.name, source=f"{MOE.source}\n{changes}")
+    source = (MOE_KERNELS / "sm_90_packed_scales.py").read_text()
+    evidence = check(variant, source, with_profile=False)
+    assert evidence.failure is None
     promotion = challenge(Entrant(job(variant, source, card), evidence), None)
     assert (promotion.failure, promotion.unsanitized) == (None, None)
 

@@ -12,7 +12,7 @@ from verdicts import interpretable, job
 from harness.check import check
 from harness.compile import compile_kernel
 from harness.targets.mxfp4_moe import target
-from harness.targets.mxfp4_moe.kernels import sm_90
+from harness.targets.mxfp4_moe.kernels import sm_90, sm_90_packed_scales
 
 SEED = (MOE_KERNELS / "seed.py").read_text()
 
@@ -97,16 +97,34 @@ def test_the_hopper_kernel_repacks_the_weights_without_loss():
     assert not weights[:, :, 96:].any()
 
 
+@pytest.mark.parametrize("span", [0, 15, 16, 100])
+def test_scales_are_packed_without_loss_and_as_nibbles_only_where_they_fit(span):
+    """They are read here as `even_factors` and `odd_factors` read them."""
+    torch.manual_seed(span)
+    scales = (torch.randint(60, 140, (2, 192, 1)) + torch.randint(span + 1, (2, 192, 6))).byte()
+    scales[1, 77, :2] = scales[1, 77].min() + torch.tensor([0, span])
+    nibble = sm_90_packed_scales._fits_nibbles(scales)
+    assert nibble == (span <= 15)
+    stored, multipliers = sm_90_packed_scales._pack_scales(scales, 1, 3, nibble)
+    fields = 224 + torch.stack((stored & 15, stored >> 4), -1) if nibble else stored
+    fields = torch.einsum("ekqgp->eqpkg", fields.reshape(2, 3, 96, 2, 2)).reshape(scales.shape)
+    factors = torch.exp2(fields.double() - 127) * 2.0**-126 * multipliers[:, :, None].double()
+    assert factors.equal(torch.exp2(scales.double() - 127))
+
+
 @pytest.mark.parametrize(
-    ("tokens", "launches"),
+    ("kernel", "tokens", "launches"),
     [
-        (4, ["mark_pending", "few_experts"]),
-        (16, ["_group", "experts", "_combine"]),
-        (4096, ["_group", "dense_experts", "_combine_sorted"]),
+        ("sm_90.py", 4, ["mark_pending", "few_experts"]),
+        ("sm_90.py", 16, ["_group", "experts", "_combine"]),
+        ("sm_90.py", 4096, ["_group", "dense_experts", "_combine_sorted"]),
+        ("sm_90_packed_scales.py", 4, ["moe_stream", "moe_combine"]),
+        ("sm_90_packed_scales.py", 16, ["moe_route", "moe_tiled", "moe_combine"]),
+        ("sm_90_packed_scales.py", 4096, ["moe_sort", "moe_gather", "moe_tiled", "moe_combine"]),
     ],
 )
-def test_each_path_of_the_hopper_kernel_compiles_with_its_wgmmas_overlapped(tokens, launches):
-    made = job(MOE, (MOE_KERNELS / "sm_90.py").read_text())
+def test_each_path_of_a_hopper_kernel_compiles_with_its_wgmmas_overlapped(kernel, tokens, launches):
+    made = job(MOE, (MOE_KERNELS / kernel).read_text())
     cases = [case for case in made.timed_cases({}) if case.shape == f"tokens={tokens} routing=uniform"]
     build = compile_kernel(made, cases)
     assert (build.failure, build.remarks, build.notes) == (None, [], [])
