@@ -93,6 +93,6 @@ def read_target(path: Path, timeout: float = 120) -> Target:
 
 
 def shipped_kernels(path: Path, arch: str) -> list[Path]:
-    """The seed that comes with a target.py, then the best kernel found for `arch`."""
+    """The seed that comes with a target.py, then the kernel named for `arch`."""
     files = [path.parent / "kernels" / f"{name}.py" for name in ("seed", arch)]
     return [file for file in files if path.name == "target.py" and file.exists()]
